@@ -16,6 +16,8 @@ _EXPORTS = {
     "pretrain": "commands.pretrain",
     "inspect": "commands.inspect",
     "align": "commands.align",
+    "study": "commands.study",
+    "read_config": "config_files",
     "load": "commands.load",
     "MergeModule": "modules.merge.module",
     "TextExpertModule": "modules.text_expert",

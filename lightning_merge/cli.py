@@ -1,21 +1,20 @@
 """The `lightning-merge` program: each command is the exported function of the same name."""
 
 import inspect
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 from jsonargparse import ArgumentParser, DefaultHelpFormatter
 
 import lightning_merge
-from lightning_merge.errors import SharedError, UserError, require, unknown
+from lightning_merge.config_files import parse_yaml, read_config, shipped_configs
+from lightning_merge.errors import UserError, reported_errors, require, unknown
 from lightning_merge.methods import METHODS, build_method, describe_method, method_settings
 from lightning_merge.process import quieten_libraries, tune_process
 
-COMMANDS = ("finetune", "merge", "align", "evaluate", "predict", "export", "inspect", "gmerge", "pretrain")
+COMMANDS = ("finetune", "merge", "align", "evaluate", "predict", "export", "inspect", "gmerge", "pretrain", "study")
 
 # Arguments whose keys belong to a class that is slow to import. They are checked when that class is built.
 _OPEN_GROUPS = {
@@ -23,8 +22,12 @@ _OPEN_GROUPS = {
     "--print_config shows its keys. --method.dare P and --method.boost BETA work with any that needs no data.",
     "router": "G-Merging's router: --router.enabled false, --router.temperature T or --router.top_k K.",
     "trainer": "Any argument of Lightning's Trainer, as --trainer.KEY VALUE.",
+    **{
+        stage: f"Options for every {stage} step, as --{stage}.KEY VALUE."
+        for stage in ("finetune", "merge", "gmerge", "align", "evaluate")
+    },
 }
-_LISTS = {"experts", "exclude", "inputs", "labels", "tasks", "classes", "files"}
+_LISTS = {"experts", "exclude", "inputs", "labels", "tasks", "classes", "files", "seeds", "choose", "keep", "only"}
 
 
 class _Parser(ArgumentParser):
@@ -45,6 +48,7 @@ def _overview() -> str:
             f"{lightning_merge.__doc__}\n\ncommands:",
             *summaries,
             "\nRun 'lightning-merge COMMAND --help' for a command's options.",
+            f"\n--config also takes the name of a shipped config:\n  {', '.join(shipped_configs())}",
         ]
     )
 
@@ -59,10 +63,12 @@ def _parser(function: Callable[..., Any]) -> _Parser:
         formatter_class=_Formatter,
         allow_abbrev=False,
     )
-    parser.add_argument("--config", help="A YAML file of these options. Options on the command line win.")
+    parser.add_argument(
+        "--config", help="A YAML file of these options, or a shipped config's name. Options on the command line win."
+    )
     parser.add_argument("--print_config", action="store_true", help="Print the options as YAML and exit.")
     parser.add_function_arguments(function, skip=set(_OPEN_GROUPS))
-    for name in _OPEN_GROUPS.keys() & parameters.keys():
+    for name in (each for each in parameters if each in _OPEN_GROUPS):
         parser.add_argument(f"--{name}", help=_OPEN_GROUPS[name])
     return parser
 
@@ -83,21 +89,6 @@ def _split_options(arguments: Sequence[str]) -> dict[str, list[str]]:
     return options
 
 
-def _parse_yaml(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise UserError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from error
-
-
-def _read_config(name: str) -> dict[str, Any]:
-    path = Path(name).expanduser()
-    require(path.is_file(), f"--config {name}: no such file.")
-    config = _parse_yaml(path.read_bytes(), name) or {}
-    require(isinstance(config, dict), f"{name} must hold 'option: value' lines.")
-    return config
-
-
 def _set_in_group(config: dict[str, Any], key: str, value: Any) -> None:
     group, _, setting = key.partition(".")
     if group == "method":
@@ -110,6 +101,11 @@ def _set_in_group(config: dict[str, Any], key: str, value: Any) -> None:
         setting = setting.removeprefix("init_args.").replace("class_path", "name")
     else:
         current = config.get(group) or {}
+    outer, _, inner = setting.partition(".")
+    if inner and outer in _OPEN_GROUPS and isinstance(current, dict):  # as in --finetune.trainer.max_epochs
+        nested = {outer: current.get(outer) or {}}
+        _set_in_group(nested, setting, value)
+        setting, value = outer, nested[outer]
     update = {setting: value} if setting else value
     require(isinstance(update, dict) and isinstance(current, dict), f"Set {group} as --{group}.KEY VALUE.")
     config[group] = {**current, **update}
@@ -120,9 +116,11 @@ def _gather(function: Callable[..., Any], options: dict[str, list[str]]) -> dict
     parameters = inspect.signature(function).parameters
     config = {name: parameters[name].default for name in _OPEN_GROUPS if name in parameters}
     for name in options.pop("config", []):
-        for key, value in _read_config(name).items():
+        for key, value in read_config(name).items():
             if key not in parameters:
                 raise unknown(f"key in {name}:", str(key), parameters)
+            if key == "seeds" and type(value) is int:
+                raise UserError(f"seeds in {name} must be a list, as in [0, 1, 2].")
             if type(value) in (int, float):
                 value = str(value)  # typed by the parser, as on the command line: a folder may be called 2024
             config[key] = [value] if key in _LISTS and isinstance(value, str) else value
@@ -135,7 +133,7 @@ def _gather(function: Callable[..., Any], options: dict[str, list[str]]) -> dict
             values = ["true"]
         require(values, f"--{key} needs a value.")
         if group in _OPEN_GROUPS:
-            parsed = [_parse_yaml(value, f"--{key}") for value in values]
+            parsed = [parse_yaml(value, f"--{key}") for value in values]
             _set_in_group(config, key, parsed[0] if len(parsed) == 1 else parsed)
         else:
             require(key in _LISTS or len(values) == 1, f"--{key} takes one value, not {values}. Quote any spaces.")
@@ -165,7 +163,7 @@ def _print_config(command: str, arguments: Sequence[str]) -> None:
     defaults = {name: None if value.default is value.empty else value.default for name, value in parameters.items()}
     for name in config.keys() - _OPEN_GROUPS.keys() - _LISTS:
         if isinstance(config[name], str) and isinstance(defaults[name], int | float):
-            config[name] = _parse_yaml(config[name], f"--{name}")
+            config[name] = parse_yaml(config[name], f"--{name}")
     print(yaml.safe_dump({**defaults, **config}, sort_keys=False, allow_unicode=True), end="")
 
 
@@ -190,11 +188,5 @@ def _run(arguments: Sequence[str]) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is None:
         tune_process()
-    try:
+    with reported_errors():
         _run(sys.argv[1:] if arguments is None else arguments)
-    except UserError as error:
-        # Lightning kills the first process as soon as a child fails, which would hide its message and exit status.
-        if isinstance(error, SharedError) and os.environ.get("LOCAL_RANK", "0") != "0":
-            return
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)

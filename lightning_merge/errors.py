@@ -1,8 +1,11 @@
 """What the package raises and warns with when an input is at fault."""
 
 import difflib
+import os
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -15,6 +18,19 @@ class SharedError(UserError):
 
 class InputWarning(UserWarning):
     """An input is usable, but may not be what the user meant."""
+
+
+@contextmanager
+def reported_errors() -> Iterator[None]:
+    """For a program: a UserError becomes one message and exit status 2."""
+    try:
+        yield
+    except UserError as error:
+        # Lightning kills the first process as soon as a child fails, which would hide its message and exit status.
+        if isinstance(error, SharedError) and os.environ.get("LOCAL_RANK", "0") != "0":
+            return
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
 
 
 def warn(message: str) -> None:

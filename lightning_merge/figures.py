@@ -4,11 +4,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 
-def heat_map(title: str, values: Sequence[Sequence[float]], rows: Sequence[str], columns: Sequence[str]) -> Any:
+def new_figure(width: float, height: float) -> tuple[Any, Any]:
+    """A figure, in inches, and its axes."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(2.8 + 0.6 * len(columns), 1.8 + 0.5 * len(rows)), layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(width, height), layout="constrained")
+    return figure, figure.subplots()
+
+
+def literal(text: str) -> str:
+    """matplotlib reads $…$ as maths."""
+    return text.replace("$", r"\$")
+
+
+def heat_map(title: str, values: Sequence[Sequence[float]], rows: Sequence[str], columns: Sequence[str]) -> Any:
+    figure, axes = new_figure(2.8 + 0.6 * len(columns), 1.8 + 0.5 * len(rows))
     image: Any = axes.imshow(values, cmap="Blues")
     axes.set_xticks(range(len(columns)), columns, rotation=45, ha="right")
     axes.set_yticks(range(len(rows)), rows)
@@ -22,10 +32,7 @@ def heat_map(title: str, values: Sequence[Sequence[float]], rows: Sequence[str],
 
 
 def lines(title: str, ticks: Sequence[str], series: Mapping[str, Sequence[float]]) -> Any:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(max(6.5, 0.3 * len(ticks)), 4.5), layout="constrained")
-    axes = figure.subplots()
+    figure, axes = new_figure(max(6.5, 0.3 * len(ticks)), 4.5)
     drawn = [axes.plot(values, marker="o", markersize=3)[0] for values in series.values()]
     axes.set_xticks(range(len(ticks)), ticks, rotation=45, ha="right")
     axes.set_title(title, fontsize=10)

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from lightning_merge.errors import UserError, require, unknown
@@ -14,21 +14,30 @@ _UNITS = {"K": 1, "M": 2, "G": 3, "T": 4}
 
 def build(cls: type[T], settings: Mapping[str, Any], what: str, **fixed: Any) -> T:
     """An instance of `cls`, with `settings` converted to the types in its signature. `fixed` passes unchecked."""
+    return cls(**{**fixed, **typed_options(cls, settings, what)})
+
+
+def typed_options(
+    target: Callable[..., Any], settings: Mapping[str, Any], what: str, untyped: Collection[str] = ()
+) -> dict[str, Any]:
+    """`settings` converted to the types in a class's or function's signature."""
     from jsonargparse import ArgumentError, ArgumentParser
 
-    known = list(inspect.signature(cls).parameters)
+    known = list(inspect.signature(target).parameters)
     for key in settings:
         if key not in known:
             raise unknown(f"{what} setting", str(key), known)
-    if not settings:
-        return cls(**fixed)
+    typed = {key: value for key, value in settings.items() if key not in untyped}
+    if not typed:
+        return dict(settings)
     parser = ArgumentParser(exit_on_error=False)
-    parser.add_class_arguments(cls, skip=set(known) - set(settings), fail_untyped=False)
+    add: Any = parser.add_class_arguments if inspect.isclass(target) else parser.add_function_arguments
+    add(target, skip=set(known) - set(typed), fail_untyped=False)
     try:
-        parsed = parser.instantiate(parser.parse_object(dict(settings)))
+        parsed = parser.instantiate(parser.parse_object(typed))
     except ArgumentError as error:
         raise UserError(f"Bad {what} setting: {' '.join(str(error).split())}") from error
-    return cls(**{**fixed, **{key: parsed[key] for key in settings}})
+    return {**settings, **{key: parsed[key] for key in typed}}
 
 
 def parse_bytes(size: int | str, what: str) -> int:

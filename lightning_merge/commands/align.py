@@ -14,6 +14,7 @@ def align(
     out: str,
     *,
     data: str | None = None,
+    texts: bool = False,
     files: list[str] | dict[str, str] | None = None,
     examples: int = 512,
     steps: int = 150,
@@ -34,6 +35,7 @@ def align(
         model: The merged model's folder.
         out: The folder to write. After a kill, the same command continues from its last checkpoint.
         data: The root of the built-in tasks' files, to use texts from each task's training split. Without it, probes.
+        texts: Use those texts without --data: from $LIGHTNING_MERGE_DATA, a download, or an expert's own table.
         files: NAME=FILE gives a task's unlabelled texts.
         examples: Probes, or at most this many texts, for each task. A fifth of the texts is held out.
         steps: Distillation steps. 0 leaves the backbone alone, and only refits the heads.
@@ -63,7 +65,7 @@ def align(
     merged = MergedFolder(model, trust_remote_code)
     aligner = Aligner(merged)
     given, moved = named_values(files, "files", merged.tasks), named_values(experts, "experts", merged.tasks)
-    with_texts = merged.tasks if data else list(given)
+    with_texts = merged.tasks if data or texts else list(given)
     try:
         opened = {task: merged.open_expert(task, moved.get(task), base) for task in merged.tasks}
         origin = merged.open_base(base) if len(with_texts) < len(merged.tasks) else None
@@ -74,10 +76,10 @@ def align(
     folder = OutputFolder(
         out, overwrite, [merged.path, *(each.source.weights for each in (origin, *opened.values()) if each)]
     )
-    root = data_root(data) if data else None
-    texts = {task: unlabelled_inputs(task, "text", opened[task].task, given.get(task), root) for task in with_texts}
+    root = data_root(data) if data or texts else None
+    rows = {task: unlabelled_inputs(task, "text", opened[task].task, given.get(task), root) for task in with_texts}
     inputs = {
-        task: aligner.inputs_for(task, each, origin, texts.get(task), examples, task_seed(seed, task))
+        task: aligner.inputs_for(task, each, origin, rows.get(task), examples, task_seed(seed, task))
         for task, each in opened.items()
     }
     run = TrainingRun(folder, trainer, max_epochs=min(1, steps))
@@ -93,10 +95,10 @@ def align(
     facts = {
         **settings,
         "examples": examples,
-        "inputs": {task: "texts" if task in texts else "probes" for task in merged.tasks},
+        "inputs": {task: "texts" if task in rows else "probes" for task in merged.tasks},
     }
     identity = {
-        "inputs": [merged.backbone.digest(), [each.fingerprint() for each in texts.values()]],
+        "inputs": [merged.backbone.digest(), [each.fingerprint() for each in rows.values()]],
         "settings": facts,
     }
     module = DistilModule(aligner.model, aligner.linear_names, aligner.lessons, **settings)

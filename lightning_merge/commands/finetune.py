@@ -2,7 +2,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from lightning_merge.errors import UserError, require, unknown
+from lightning_merge.errors import UserError
 from lightning_merge.reporting import note
 from lightning_merge.settings import check_task_name, require_positive
 from lightning_merge.storage import OutputFolder
@@ -12,7 +12,6 @@ if TYPE_CHECKING:
 
     from lightning_merge.tasks.examples import Examples
     from lightning_merge.tasks.rows import Rows
-    from lightning_merge.tasks.task import Task
 
 
 def finetune(
@@ -72,7 +71,7 @@ def finetune(
     from lightning_merge.checkpoints.opening import open_checkpoint
     from lightning_merge.checkpoints.pretrained import resolve_pretrained
     from lightning_merge.modules.training import TrainingRun
-    from lightning_merge.tasks.catalog import data_root, load_splits
+    from lightning_merge.tasks.catalog import data_root, find_task, load_splits
     from lightning_merge.tasks.data_module import ExpertDataModule
 
     require_positive(
@@ -82,7 +81,7 @@ def finetune(
     origin = open_checkpoint(resolve_pretrained(base, data), trust_remote_code=trust_remote_code)
     folder = OutputFolder(out, overwrite, [origin.source.weights, *map(Path, files.values())])
     root = data_root(data)
-    definition = _find_task(check_task_name(task), origin.modality, root, files, inputs, labels, objective)
+    definition = find_task(check_task_name(task), origin.modality, root, files, inputs, labels, objective)
     # A mistake in --test should not wait for the end of training.
     splits = load_splits(definition, root, ["train", "selection", "test"] if test else ["train", "selection"])
     rows, selection = splits["train"].sample(max_train_examples, seed), splits["selection"]
@@ -120,33 +119,6 @@ def _training_setup(modality: str, trainer: dict[str, Any] | None) -> tuple[Any,
     from lightning_merge.modules.text_expert import TextExpertModule
 
     return TextExpertModule, {"max_epochs": 3, "gradient_clip_val": 1.0, "precision": default_precision(trainer)}
-
-
-def _find_task(
-    name: str,
-    modality: Literal["text", "molecule"],
-    root: Path | None,
-    files: dict[str, str],
-    inputs: list[str] | None,
-    labels: list[str] | None,
-    objective: Literal["classes", "number"] | None,
-) -> "Task":
-    from lightning_merge.tasks.catalog import BUILT_IN, built_in_name, built_in_task
-    from lightning_merge.tasks.own_tables import define_task
-
-    if "train" in files:
-        default_inputs = ["smiles"] if modality == "molecule" else []
-        return define_task(name, modality, files, inputs or default_inputs, labels or [], objective)
-    require(
-        not (files or inputs or labels or objective),
-        "--validation, --test, --inputs, --labels and --objective need --train.",
-    )
-    known = built_in_name(name)
-    if known is None:
-        raise UserError(f"{unknown('task', name, BUILT_IN)} For your own table, pass --train, --inputs and --labels.")
-    task = built_in_task(known, root)
-    require(task.modality == modality, f"{known} is a {task.modality} task, and --base is a {modality} model.")
-    return task
 
 
 def _encode(module: Any, rows: "Rows", purpose: str) -> tuple["Examples", "Tensor"]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_merge.errors import require
-from lightning_merge.methods import MethodChoice, build_method, method_settings
+from lightning_merge.methods import MethodChoice, build_method
 from lightning_merge.methods.base import MergeMethod
 from lightning_merge.reporting import note
 from lightning_merge.settings import build, named_values, require_positive
@@ -13,9 +13,6 @@ from lightning_merge.storage import OutputFolder
 
 if TYPE_CHECKING:
     from lightning_merge.checkpoints.checkpoint import Checkpoint
-
-# Task arithmetic's scale times the number of experts. The authors use 0.11 (GCN) and 0.2 (GIN) for eight.
-_TOTAL_SCALE = {"gcn": 0.88, "gin": 1.6}
 
 
 def gmerge(
@@ -125,16 +122,14 @@ def gmerge(
 
 
 def _merge_coarsely(base: Any, experts: dict[str, "Checkpoint"], method: MethodChoice, others: str, out: Path) -> Path:
+    from lightning_merge.modules.gmerging import coarse_method
     from lightning_merge.modules.merge.run import MergeRun
 
+    method = coarse_method(method, base.network["conv"], len(experts))
     require(
         build_method(method).stores == MergeMethod.stores,
         "Adapters need one merged encoder, and this method keeps one per task.",
     )
-    if not isinstance(method, MergeMethod):
-        method = method_settings(method)
-        if method["name"] == "task_arithmetic" and "reduce" not in method:
-            method.setdefault("scale", min(1.0, _TOTAL_SCALE[base.network["conv"]] / len(experts)))
     MergeRun(
         base.source.pinned, {name: each.source.pinned for name, each in experts.items()}, out, method, others=others
     ).run_alone()

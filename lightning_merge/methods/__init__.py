@@ -39,14 +39,14 @@ METHODS = {
 DEFAULT_METHOD = "wudi_direct"
 
 
-def method_settings(choice: Any) -> dict[str, Any]:
+def method_settings(choice: Any, default: str = DEFAULT_METHOD) -> dict[str, Any]:
     """Every way to write a method down, as {"name": ..., setting: value}."""
     if isinstance(choice, str):
         return {"name": choice}
     require(isinstance(choice, Mapping), f"'{choice}' is not a method. Give a name, such as {DEFAULT_METHOD}.")
     settings = {**choice, **(choice.get("init_args") or {})}
     settings.pop("init_args", None)
-    name = settings.pop("class_path", None) or settings.pop("name", DEFAULT_METHOD)
+    name = settings.pop("class_path", None) or settings.pop("name", default)
     return {"name": str(name), **settings}
 
 

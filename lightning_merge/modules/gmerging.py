@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_merge.errors import require
+from lightning_merge.methods import MethodChoice, method_settings
+from lightning_merge.methods.base import MergeMethod
 from lightning_merge.models.adapters import Adapter
 from lightning_merge.models.gnn import Encoder
 from lightning_merge.models.twd import twd
@@ -16,6 +18,19 @@ from lightning_merge.tasks.molecules import Molecules
 
 _CALIBRATION_MOLECULES = 1024
 _BATCH_STATISTICS_SHARE = 0.4
+
+# Task arithmetic's scale times the number of experts. The authors use 0.11 (GCN) and 0.2 (GIN) for eight.
+_TOTAL_SCALE = {"gcn": 0.88, "gin": 1.6}
+
+
+def coarse_method(method: MethodChoice, conv: str, experts: int) -> MethodChoice:
+    """The merge under the adapters, with its defaults filled in."""
+    if isinstance(method, MergeMethod):
+        return method
+    settings = method_settings(method, default="task_arithmetic")
+    if settings["name"] == "task_arithmetic" and "reduce" not in settings:
+        settings.setdefault("scale", min(1.0, _TOTAL_SCALE[conv] / experts))
+    return settings
 
 
 class GMergingModule(EveryTaskModule):

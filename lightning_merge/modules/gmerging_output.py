@@ -45,11 +45,13 @@ def write_gmerged(
     record["stores"] = "a head, an adapter and batch-norm statistics"
     write_description(folder, record)
     if router["enabled"] and len(record["experts"]) > 1:
-        _log_router(folder, module)
+        record["diagnostics"]["router_weights"] = _log_router(folder, module)
+        write_description(folder, record)
 
 
 @torch.no_grad()
-def _log_router(folder: Path, module: GMergingModule) -> None:
+def _log_router(folder: Path, module: GMergingModule) -> dict[str, dict[str, float]]:
+    """Returns each task's mean weight on each adapter."""
     model = MoleculeModel.of_merged(MergedFolder(folder)).eval()
     assert model.adapters is not None
     means = []
@@ -69,3 +71,5 @@ def _log_router(folder: Path, module: GMergingModule) -> None:
         for name, values in (("all sites", by_site.mean(0)), *zip(sites, by_site, strict=True)):
             title = f"Mean router weight, {name}\nrows: the task; columns: the adapter"
             board.add_figure(f"router/{name}", heat_map(title, values.tolist(), module.tasks, model.tasks))
+    weights_by_task = zip(module.tasks, by_site.mean(0).tolist(), strict=True)
+    return {task: dict(zip(model.tasks, weights, strict=True)) for task, weights in weights_by_task}

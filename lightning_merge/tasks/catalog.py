@@ -4,13 +4,20 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
-from lightning_merge.errors import UserError, require
+from lightning_merge.errors import UserError, require, unknown
 from lightning_merge.reporting import note
 from lightning_merge.tasks.glue import GLUE, find_glue_file, glue_table, glue_task, read_glue
-from lightning_merge.tasks.molecule_sets import MOLECULENET, OGB, molecule_task, ogb_split, read_molecule_set
-from lightning_merge.tasks.own_tables import read_own_table, unchanged_file
+from lightning_merge.tasks.molecule_sets import (
+    MOLECULENET,
+    OGB,
+    molecule_source,
+    molecule_task,
+    ogb_split,
+    read_molecule_set,
+)
+from lightning_merge.tasks.own_tables import define_task, read_own_table, unchanged_file
 from lightning_merge.tasks.rows import Rows, read_columns
 from lightning_merge.tasks.tables import Table, find_column, simplify
 from lightning_merge.tasks.task import Split, Task
@@ -38,6 +45,37 @@ def built_in_name(name: str) -> str | None:
 
 def built_in_task(name: str, root: Path | None) -> Task:
     return glue_task(name) if name in GLUE else molecule_task(name, root)
+
+
+def find_task(
+    name: str,
+    modality: Literal["text", "molecule"],
+    root: Path | None,
+    files: dict[str, str],
+    inputs: list[str] | None,
+    labels: list[str] | None,
+    objective: Literal["classes", "number"] | None,
+) -> Task:
+    """The user's own task if `files` has a training table, or else a built-in one."""
+    if "train" in files:
+        default_inputs = ["smiles"] if modality == "molecule" else []
+        return define_task(name, modality, files, inputs or default_inputs, labels or [], objective)
+    require(
+        not (files or inputs or labels or objective),
+        "--validation, --test, --inputs, --labels and --objective need --train.",
+    )
+    known = built_in_name(name)
+    if known is None:
+        raise UserError(f"{unknown('task', name, BUILT_IN)} For your own table, pass --train, --inputs and --labels.")
+    task = built_in_task(known, root)
+    require(task.modality == modality, f"{known} is a {task.modality} task, and --base is a {modality} model.")
+    return task
+
+
+def built_in_files(name: str, root: Path | None) -> list[Path]:
+    if name in GLUE:
+        return [find_glue_file(name, split, root) for split in ("train", "validation")]
+    return [molecule_source(name, root)[0]]
 
 
 def read_file(task: Task, path: str | Path) -> Rows:

@@ -83,7 +83,7 @@ def _ogb_folder(name: str, root: Path | None) -> Path:
     return folder
 
 
-def _source(name: str, root: Path | None) -> tuple[Path, str]:
+def molecule_source(name: str, root: Path | None) -> tuple[Path, str]:
     """The table, and its SMILES column."""
     if name in OGB:
         return _ogb_folder(name, root) / "mapping" / "mol.csv.gz", "smiles"
@@ -91,7 +91,7 @@ def _source(name: str, root: Path | None) -> tuple[Path, str]:
 
 
 def molecule_task(name: str, root: Path | None) -> Task:
-    path, smiles = _source(name, root)
+    path, smiles = molecule_source(name, root)
     listed = MOLECULENET[name].labels if name in MOLECULENET else ()
     labels = listed or tuple(column for column in Table(path, [smiles]).columns if column not in (smiles, "mol_id"))
     metric = _OGB_METRICS[ogb_evaluator(name).eval_metric] if name in OGB else "roc_auc"
@@ -101,7 +101,7 @@ def molecule_task(name: str, root: Path | None) -> Task:
 
 def read_molecule_set(task: Task, root: Path | None) -> Rows:
     assert task.dataset is not None
-    path, smiles = _source(task.dataset, root)
+    path, smiles = molecule_source(task.dataset, root)
     return read_rows(task, Table(path, [smiles, *task.labels]))
 
 

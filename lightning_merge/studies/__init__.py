@@ -1,0 +1,1 @@
+"""Runs many merges from one config, and reports on them."""

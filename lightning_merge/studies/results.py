@@ -1,0 +1,78 @@
+"""Gathers a study's steps into one record, from which every form of the report is made."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+from lightning_merge.studies.contest import Candidate, reported
+from lightning_merge.studies.runner import Runner
+from lightning_merge.studies.schedule import Schedule
+from lightning_merge.studies.steps import Step
+
+_MEANS = ("mean_score", "mean_normalized", "worst_normalized")
+
+
+def gather(schedule: Schedule, experts: Sequence[str], folder: Path) -> dict[str, Any]:
+    runner, kept, choice = schedule.runner, schedule.kept(), schedule.choice
+    rows = {}
+    for name, candidates in schedule.rows.items():
+        shown = reported(runner, candidates)
+        variants = []
+        for each in candidates:
+            errors = [runner.error(step) for step in (*each.selections, *each.tests) if not runner.is_ready(step)]
+            models = [model.model for model in each.models if model in kept and runner.is_ready(model)]
+            variants.append(
+                {
+                    "settings": each.point,
+                    "test": _scores(runner, each.tests) if each in shown else None,
+                    "selection": _scores(runner, each.selections),
+                    **_cost(runner, each),
+                    "recommended": each is choice,
+                    "models": [model.relative_to(folder).as_posix() for model in models],
+                    "error": next(filter(None, errors), None),
+                }
+            )
+        row = candidates[0].row
+        rows[name] = {"select": row.select, "published": row.published, "variants": variants}
+    training = {name: runner.result(step) or {} for name, step in schedule.experts.items()}
+    costs = ("seconds", "processor_seconds", "memory")
+    return {
+        "experts": {name: {key: training.get(name, {}).get(key) for key in costs} for name in experts},
+        "rows": rows,
+        "choose": list(schedule.choose),
+    }
+
+
+def _over_seeds(values: Sequence[float | None], summary: Callable[[list[float]], float] = fmean) -> float | None:
+    known = [value for value in values if value is not None]
+    return summary(known) if len(known) == len(values) else None
+
+
+def _scores(runner: Runner, steps: Sequence[Step]) -> dict[str, Any] | None:
+    """Means over seeds, or None unless every seed has its scores."""
+    runs = [result["scores"] for step in steps if (result := runner.result(step))]
+    if not runs or len(runs) < len(steps):
+        return None
+    tasks = {
+        name: {key: first[key] for key in ("metric", "expert_score", "examples")}
+        | {key: _over_seeds([run["tasks"][name][key] for run in runs]) for key in ("score", "normalized")}
+        for name, first in runs[0]["tasks"].items()
+    }
+    means = {key: _over_seeds([run[key] for run in runs]) for key in _MEANS}
+    spread = {key: _over_seeds([run[key] for run in runs], stdev) if runs[1:] else None for key in _MEANS}
+    return {"tasks": tasks, **means, "spread": spread, "seeds": runs}
+
+
+def _cost(runner: Runner, candidate: Candidate) -> dict[str, Any]:
+    """Of making one model, with every step that leads to it."""
+    chains = [[result for step in model.chain if (result := runner.result(step))] for model in candidate.models]
+    chains = [chain for chain, model in zip(chains, candidate.models, strict=True) if len(chain) == len(model.chain)]
+    if not chains:
+        return {"cost": None, "model": None}
+    cost: dict[str, Any] = {
+        key: fmean(sum(result[key] for result in chain) for chain in chains) for key in ("seconds", "processor_seconds")
+    }
+    for key in ("memory", "gpu_memory"):
+        cost[key] = max(result[key] or 0 for chain in chains for result in chain) or None
+    return {"cost": cost, "model": chains[0][-1]["model"]}

@@ -1,0 +1,231 @@
+"""A study's commands, each named by a hash of everything that decides its result."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+import lightning_merge
+from lightning_merge.checkpoints.opening import open_checkpoint, open_experts, split_names
+from lightning_merge.checkpoints.pretrained import resolve_pretrained
+from lightning_merge.errors import UserError, require
+from lightning_merge.methods import build_method, describe_method
+from lightning_merge.models.adapters import Router
+from lightning_merge.modules.gmerging import coarse_method
+from lightning_merge.modules.launch import build_trainer
+from lightning_merge.settings import build, check_task_name, named_values, typed_options
+from lightning_merge.studies.design import Stages, mapping, overlay
+from lightning_merge.tasks.catalog import built_in_files, built_in_name, data_root, find_task
+from lightning_merge.tasks.own_tables import file_hash
+
+MODEL = "model"
+_SET_BY_STUDY = {
+    "base",
+    "experts",
+    "model",
+    "out",
+    "json",
+    "split",
+    "data",
+    "overwrite",
+    "dry_run",
+    "trust_remote_code",
+}
+_WITHOUT_EFFECT = {"checkpoint_every", "max_shard_size"}
+_OPEN_GROUPS = {"method", "router", "trainer"}
+
+
+@dataclass(eq=False)
+class Step:
+    command: str
+    label: str
+    folder: Path
+    options: dict[str, Any]  # the command's arguments
+    source: "Step | None" = None  # makes the model that this step reads
+
+    @property
+    def model(self) -> Path:
+        return self.folder / MODEL
+
+    @property
+    def chain(self) -> list["Step"]:
+        return [*(self.source.chain if self.source else ()), self]
+
+
+@dataclass
+class Planner:
+    """Checks a study's inputs and options, and turns them into steps. Equal steps are one object."""
+
+    folder: Path
+    base: str
+    data: str | None
+    hardware: dict[str, Any]
+    trust_remote_code: bool
+    experts: dict[str, str] = field(default_factory=dict)
+    training: dict[str, Step] = field(default_factory=dict)  # the experts that the study makes
+    _identities: dict[str, Any] = field(default_factory=dict)
+    _built_in: dict[str, str] = field(default_factory=dict)  # expert → the built-in task whose rows it reads
+    _hashes: dict[Path, str] = field(default_factory=dict)
+    _steps: dict[Path, Step] = field(default_factory=dict)
+
+    @cached_property
+    def origin(self) -> Any:
+        return open_checkpoint(resolve_pretrained(self.base, self.data), trust_remote_code=self.trust_remote_code)
+
+    @cached_property
+    def _base_hash(self) -> str:
+        return self.origin.digest()
+
+    def add_experts(self, experts: Any, shared: Mapping[str, Any]) -> None:
+        """An expert is a checkpoint to reuse, or the options with which to train one."""
+        entries: list[tuple[str | None, Any]]
+        if isinstance(experts, Mapping):
+            entries = [(check_task_name(str(name)), entry) for name, entry in experts.items()]
+        else:
+            entries = [
+                (entry, {}) if name is None and built_in_name(entry) and not Path(entry).exists() else (name, entry)
+                for name, entry in split_names(experts)
+            ]
+        require(entries, "A study needs experts, as in 'experts: [cola, sst2]'.")
+        for name, entry in entries:
+            task: Any
+            if isinstance(entry, str | Path):
+                [(name, expert)] = open_experts(
+                    {name: entry} if name else [entry], self.origin, self.trust_remote_code
+                ).items()
+                self.origin.layout({name: expert})
+                path, identity = expert.source.pinned, [expert.digest(), expert.task]
+                task = expert.task.get("dataset") if expert.task else name
+            else:
+                assert name is not None
+                step = self.training[name] = self._finetune(name, overlay(shared, mapping(entry, f"Expert '{name}'")))
+                path, identity = str(step.model), [step.folder.name]
+                task = None if step.options.get("train") else step.options["task"]
+            require(name.casefold() not in map(str.casefold, self.experts), f"Two experts are named '{name}'.")
+            self.experts[name], self._identities[name] = path, identity
+            if task and built_in_name(task):
+                self._built_in[name] = task
+
+    def _finetune(self, name: str, options: Mapping[str, Any]) -> Step:
+        try:
+            options = self._checked("finetune", {"task": name, **options})
+            files = {"train": options.get("train"), "selection": options.get("validation"), "test": options.get("test")}
+            files = {split: path for split, path in files.items() if path}
+            columns = (options.get(key) for key in ("inputs", "labels", "objective"))
+            task = find_task(options["task"], self.origin.modality, data_root(self.data), files, *columns)
+        except UserError as error:
+            raise UserError(f"Expert '{name}': {error}") from error
+        # An expert finds its own tables again by their paths, so those count too.
+        inputs = [self._base_hash, task.files or self._task_hashes(options["task"])]
+        places = {"base": self.origin.source.pinned, "data": self.data}
+        return self._step("finetune", f"expert {name}", options, inputs, places)
+
+    def model_for(self, label: str, stages: Stages) -> Step:
+        """The step that makes a trial's final model."""
+        places: dict[str, Any] = {"base": self.origin.source.pinned, "experts": self.experts}
+        command = "gmerge" if "gmerge" in stages else "merge"
+        wanted = {"gmerge": "molecule", "align": "text"}
+        for stage in stages.keys() & wanted.keys():
+            require(self.origin.modality == wanted[stage], f"{stage} is for {wanted[stage]} models.")
+        options = self._checked(command, stages[command])
+        reads = command == "gmerge" or ("method" in options and build_method(options["method"]).needs != "no data")
+        inputs = [self._base_hash, self._identities, self._row_hashes(options) if reads else None]
+        step = self._step(command, label, options, inputs, {**places, "data": self.data})
+        if "align" not in stages:
+            return step
+        options = self._checked("align", stages["align"])
+        inputs = [self._row_hashes(options, built_in=options.get("texts", False))]
+        return self._step(
+            "align", label, options, inputs, {**places, "data": self.data if options.get("texts") else None}, step
+        )
+
+    def evaluation(self, model: Step, options: Mapping[str, Any], split: str) -> Step:
+        options = {**self._checked("evaluate", options), "split": split}
+        require(
+            split == "test" or not options.get("files"),
+            "evaluate's files are the rows to report on, so nothing can be selected beside them. Leave one out.",
+        )
+        require(model.command == "gmerge" or not options.get("router"), "evaluate's router needs gmerge.")
+        places = {"experts": self.experts, "data": self.data}
+        return self._step("evaluate", model.label, options, self._row_hashes(options), places, model)
+
+    def _checked(self, command: str, options: Mapping[str, Any]) -> dict[str, Any]:
+        function = getattr(lightning_merge, command)
+        for key in options.keys() & _SET_BY_STUDY:
+            hint = (
+                " For texts from the training splits, write 'texts: true'."
+                if (command, key) == ("align", "data")
+                else ""
+            )
+            raise UserError(f"The study sets {command}'s '{key}' itself. Leave it out.{hint}")
+        groups = {key: options[key] for key in options.keys() & _OPEN_GROUPS}
+        options = typed_options(function, options, command, untyped=_OPEN_GROUPS)
+        if (
+            command == "gmerge"
+        ):  # spelled out, so that a sweep's row with the default scale shares the default's adapters
+            method = groups.get("method", {})
+            options["method"] = groups["method"] = coarse_method(method, self.origin.network["conv"], len(self.experts))
+        if "method" in groups:
+            build_method(groups["method"])
+        if "router" in groups:
+            build(Router, mapping(groups["router"], "router"), "router")
+        if "trainer" in groups:
+            build_trainer(mapping(groups["trainer"], "trainer"), logger=False)
+        if "trainer" not in inspect.signature(function).parameters:
+            return {**self.hardware, **options}
+        trainer = {**self.hardware, **(options.pop("trainer", None) or {})}
+        return {**options, "trainer": trainer} if trainer else options
+
+    def _hash(self, path: str | Path) -> str:
+        path = Path(path).expanduser()
+        require(path.is_file(), f"{path} does not exist. Check the path.")
+        if path not in self._hashes:
+            self._hashes[path] = file_hash(path)
+        return self._hashes[path]
+
+    def _task_hashes(self, task: str) -> list[str]:
+        known = built_in_name(task)
+        return [self._hash(path) for path in built_in_files(known, data_root(self.data))] if known else []
+
+    def _row_hashes(self, options: Mapping[str, Any], built_in: bool = True) -> dict[str, Any]:
+        """The contents of the tables that a command reads."""
+        names = list(self.experts)
+        files = named_values(options.get("files"), "files", names)
+        tasks = self._built_in | named_values(options.get("tasks"), "tasks", names) if built_in else {}
+        hashes: dict[str, Any] = {name: self._task_hashes(task) for name, task in tasks.items() if name not in files}
+        return hashes | {name: self._hash(path) for name, path in files.items()}
+
+    def _step(
+        self,
+        command: str,
+        label: str,
+        options: dict[str, Any],
+        inputs: Any,
+        places: dict[str, Any],
+        source: Step | None = None,
+    ) -> Step:
+        """`places` say where the inputs are, which does not change the result."""
+        parameters = inspect.signature(getattr(lightning_merge, command)).parameters
+        defaults = {key: each.default for key, each in parameters.items() if key not in _SET_BY_STUDY}
+        settings = {**defaults, **options, "files": None}
+        if command == "merge":
+            settings["method"] = describe_method(build_method(settings["method"]))
+        ignored = _WITHOUT_EFFECT | ({"devices", "accelerator"} if command == "evaluate" else set())
+        settings = {key: value for key, value in settings.items() if value is not None and key not in ignored}
+        # The experts' order counts: a list of weights follows it.
+        order = list(self.experts) if command != "finetune" else None
+        identity = json.dumps([settings, inputs, order, source and source.folder.name], sort_keys=True, default=str)
+        folder = self.folder / f"{command}-{xxhash.xxh3_64_hexdigest(identity.encode())}"
+        places = dict(places)
+        if source is not None:
+            places["model"] = str(source.model)
+        if command != "evaluate":
+            places |= {"out": str(folder / MODEL), "overwrite": True}
+        if "trust_remote_code" in parameters:
+            places["trust_remote_code"] = self.trust_remote_code
+        return self._steps.setdefault(folder, Step(command, label, folder, {**options, **places}, source))
