@@ -6,7 +6,7 @@ base: sentence-transformers/all-MiniLM-L6-v2
 finetune: {lr: 1.0e-4, weight_decay: null, checkpoint_every: null, max_train_examples: 14000, trainer: {max_epochs: 1}}
 experts: {cola: {trainer: {max_epochs: 5}}}
 merge: {method: {steps: 60, lr: 1.0e-4, weight_lr: 0.05}}
-evaluate: {max_examples: 1000}
+evaluate: {max_examples: 500}
 selection_examples: 300
 rows:
   Task arithmetic: {grid: {merge.method.scale: [0.3, 0.5, 0.6, 0.7, 0.8]}}

@@ -7,6 +7,7 @@ from lightning_merge.settings import named_values, require_positive
 from lightning_merge.storage import OutputFolder
 
 _CHECKPOINT_EVERY = 100
+_TEXT_STEPS, _PROBE_STEPS = 150, 40
 
 
 def align(
@@ -17,11 +18,11 @@ def align(
     texts: bool = False,
     files: list[str] | dict[str, str] | None = None,
     examples: int = 512,
-    steps: int = 150,
-    lr: float = 1e-4,
+    steps: int | None = None,
+    lr: float = 5e-5,
     batch_size: int = 8,
     logit_weight: float = 1.0,
-    ridge: float = 0.3,
+    ridge: float | None = None,
     base: str | None = None,
     experts: list[str] | dict[str, str] | None = None,
     seed: int = 0,
@@ -38,11 +39,11 @@ def align(
         texts: Use those texts without --data: from $LIGHTNING_MERGE_DATA, a download, or an expert's own table.
         files: NAME=FILE gives a task's unlabelled texts.
         examples: Probes, or at most this many texts, for each task. A fifth of the texts is held out.
-        steps: Distillation steps. 0 leaves the backbone alone, and only refits the heads.
+        steps: Distillation steps: by default 150 with texts, and 40 without. 0 only refits the heads.
         lr: Distillation's peak learning rate.
         batch_size: Inputs per task and step on each device.
         logit_weight: How much the logits' error counts beside that of the states.
-        ridge: How strongly the heads' refit is pulled toward no change.
+        ridge: How strongly the heads' refit is pulled toward no change. By default 0.3 on texts, and 3 on probes.
         base: Where the base is now, if it has moved since the merge.
         experts: NAME=PATH says where an expert is now, if it has moved since the merge.
         seed: Seeds the probes and their order.
@@ -59,7 +60,7 @@ def align(
 
     require_positive(lr=lr, batch_size=batch_size, ridge=ridge)
     require(
-        examples >= 10 and min(steps, logit_weight) >= 0,
+        examples >= 10 and min(steps or 0, logit_weight) >= 0,
         "--examples must be at least 10, and --steps and --logit_weight at least 0.",
     )
     merged = MergedFolder(model, trust_remote_code)
@@ -82,6 +83,7 @@ def align(
         task: aligner.inputs_for(task, each, origin, rows.get(task), examples, task_seed(seed, task))
         for task, each in opened.items()
     }
+    steps = (_TEXT_STEPS if rows else _PROBE_STEPS) if steps is None else steps
     run = TrainingRun(folder, trainer, max_epochs=min(1, steps))
     device = run.trainer.strategy.root_device
     aligner.consult(opened, inputs, device)

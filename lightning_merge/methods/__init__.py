@@ -19,6 +19,9 @@ class Entry(NamedTuple):
 
 
 METHODS = {
+    "two_sided": Entry(
+        "two_sided:TwoSided", "keeps each task's action from its own inputs to the outputs that it reads"
+    ),
     "wudi_direct": Entry("wudi_direct:WudiDirect", "WUDI's objective with a ridge, in one solve per matrix"),
     "wudi": Entry("wudi:Wudi", "WUDI: Adam steps that cancel each task's interference"),
     "adaptive_wudi": Entry("adaptive_wudi:AdaptiveWudi", "WUDI with learned, graph-regularised task weights"),
@@ -36,7 +39,7 @@ METHODS = {
     "twin": Entry("with_data:Twin", "routed low-rank remainders, stored per task; needs unlabelled data"),
     "multitask": Entry("with_data:MultiTask", "the base trained on all tasks at once; needs labels"),
 }
-DEFAULT_METHOD = "wudi_direct"
+DEFAULT_METHOD = "two_sided"
 
 
 def method_settings(choice: Any, default: str = DEFAULT_METHOD) -> dict[str, Any]:

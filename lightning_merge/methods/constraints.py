@@ -46,7 +46,9 @@ class Expansion(NamedTuple):
 class Constraints:
     """Every expert's Aᵢ for one matrix. They are shared by all its rows, which are otherwise independent."""
 
-    def __init__(self, tasks: TaskVectors, importance: Tensor | None = None) -> None:
+    def __init__(self, tasks: TaskVectors, importance: Tensor | None = None, start_share: float = 1.0) -> None:
+        """τ₀ is `start_share` of the sum."""
+        self.start_share = start_share
         rows, self.width = tasks.shape
         self.device = tasks.device
         wide = _is_wide(rows, self.width)
@@ -93,7 +95,7 @@ class Constraints:
         return mirror(total)
 
     def expand(self, block: TaskVectors) -> Expansion:
-        start = block.stacked.sum(0)
+        start = block.stacked.sum(0).mul_(self.start_share)
         slope, loss = torch.zeros_like(start), start.new_zeros(())
         for vector, each in zip(block.stacked, self.each, strict=True):
             residual = start - vector

@@ -1,5 +1,7 @@
 """Linear algebra that several methods share."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -70,3 +72,20 @@ def eigenpairs(symmetric: Tensor) -> tuple[Tensor, Tensor]:
     values, vectors = torch.linalg.eigh(symmetric.cpu() if symmetric.is_mps else symmetric)
     kept = significant(values.clamp(min=0), 16)
     return values[kept].flip(0).to(symmetric.device), vectors[:, kept].flip(1).to(symmetric.device)
+
+
+def conjugate_gradients(times: Callable[[Tensor], Tensor], target: Tensor, diagonal: Tensor, steps: int) -> Tensor:
+    """x with times(x) = target, for a positive definite operator with this diagonal. It stops at float32's precision."""
+    solution, residual = torch.zeros_like(target), target.clone()
+    direction = residual / diagonal
+    size = first = inner(residual, direction)
+    for _ in range(steps):
+        if size <= 1e-14 * first:
+            break
+        image = times(direction)
+        length = size / inner(direction, image)
+        solution.addcmul_(direction, length)
+        scaled = residual.addcmul_(image, -length) / diagonal
+        size, earlier = inner(residual, scaled), size
+        direction = scaled.addcmul_(direction, size / earlier)
+    return solution

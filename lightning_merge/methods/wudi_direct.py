@@ -24,7 +24,9 @@ class WudiDirect(ConstraintMethod):
         require(self.ridge > 0, f"wudi_direct: ridge must be above 0, not {self.ridge}.")
 
     def solver(self, tasks: TaskVectors) -> Solver:
-        constraints = Constraints(tasks, self.weights_for(tasks))
+        return self.solver_for(Constraints(tasks, self.weights_for(tasks)), tasks)
+
+    def solver_for(self, constraints: Constraints, tasks: TaskVectors) -> Solver:
         damping = self.ridge * torch.where(constraints.trace > 0, constraints.trace, 1) / constraints.width
         if constraints.rank < constraints.width:
             root = constraints.root()
@@ -35,7 +37,7 @@ class WudiDirect(ConstraintMethod):
         matrix.diagonal().add_(damping)
         factor, failed = torch.linalg.cholesky_ex(matrix.T)  # symmetric, and LAPACK wants columns
         if failed:
-            raise UserError(f"wudi_direct: ridge {self.ridge} is too small to solve {tasks.name} in float32. Raise it.")
+            raise UserError(f"The ridge {self.ridge} is too small to solve {tasks.name} in float32. Raise it.")
         return factor
 
     def flops(self, size: Size) -> float:
@@ -64,11 +66,12 @@ def _solve_low_rank(
     factors = [pair for pair in block.factors if pair is not None]
     if len(factors) == block.experts:
         up, down = torch.cat([up for up, _ in factors], dim=1), torch.cat([down for _, down in factors])
+        up *= constraints.start_share
         start = up @ down
         own = [own_up @ (own_down @ piece.T) for (own_up, own_down), piece in zip(factors, pieces, strict=True)]
         residual = up @ (down @ root.T) - torch.cat(own, dim=1)
     else:
-        start = block.stacked.sum(0)
+        start = block.stacked.sum(0).mul_(constraints.start_share)
         residual = torch.cat([(start - own) @ piece.T for own, piece in zip(block.stacked, pieces, strict=True)], dim=1)
     step = _divide(residual, factor)
     losses = {0: float(inner(residual, residual)), 1: float(damping**2 * inner(step, step))}

@@ -27,14 +27,13 @@ def plan_row(planner: Planner, row: Row, competes: bool, selection_examples: int
         candidate = Candidate(row, variant.point, [], [], [])
         label = f"{row.name}, {describe_point(variant.point)}" if variant.point else row.name
         for index, stages in enumerate(variant.trials):
-            model = planner.model_for(
-                f"{label} ({index + 1} of {len(variant.trials)})" if variant.trials[1:] else label, stages
-            )
+            name = f"{label} ({index + 1} of {len(variant.trials)})" if variant.trials[1:] else label
+            model = planner.model_for(name, stages)
             candidate.models.append(model)
-            candidate.tests.append(planner.evaluation(model, stages["evaluate"], "test"))
+            candidate.tests.append(planner.evaluation(name, model, stages["evaluate"], "test"))
             if competes or row.select:
                 size = {"max_examples": selection_examples} if selection_examples else {}
-                candidate.selections.append(planner.evaluation(model, stages["evaluate"] | size, "selection"))
+                candidate.selections.append(planner.evaluation(name, model, stages["evaluate"] | size, "selection"))
         return candidate
 
     try:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lightning_merge.errors import UserError
-from lightning_merge.reporting import print_table
+from lightning_merge.reporting import note, print_table
 from lightning_merge.studies.contest import Candidate, leader, reported
 from lightning_merge.studies.runner import Runner
 from lightning_merge.studies.steps import Step
@@ -63,7 +63,9 @@ class Schedule:
         goals = [*self.experts.values(), *self._first_round(names), *self._second_round(names)]
         pending = dict.fromkeys(step for goal in goals for step in self.runner.missing(goal))
         print_table(
-            f"{len(pending)} steps to run, and then a test of each setting that is yet to be selected",
+            f"{len(pending)} steps to run",
             ["for", "command", "split"],
             [(step.label, step.command, step.options.get("split", "")) for step in pending],
         )
+        if any(self.rows[name][0].row.select for name in names) and pending:
+            note("A setting that is yet to be selected adds its test to these.")

@@ -144,7 +144,7 @@ class Planner:
             "align", label, options, inputs, {**places, "data": self.data if options.get("texts") else None}, step
         )
 
-    def evaluation(self, model: Step, options: Mapping[str, Any], split: str) -> Step:
+    def evaluation(self, label: str, model: Step, options: Mapping[str, Any], split: str) -> Step:
         options = {**self._checked("evaluate", options), "split": split}
         require(
             split == "test" or not options.get("files"),
@@ -152,7 +152,7 @@ class Planner:
         )
         require(model.command == "gmerge" or not options.get("router"), "evaluate's router needs gmerge.")
         places = {"experts": self.experts, "data": self.data}
-        return self._step("evaluate", model.label, options, self._row_hashes(options), places, model)
+        return self._step("evaluate", label, options, self._row_hashes(options), places, model)
 
     def _checked(self, command: str, options: Mapping[str, Any]) -> dict[str, Any]:
         function = getattr(lightning_merge, command)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lightning_merge.tasks.examples import Tokens
 
-_SEGMENT_TOKENS = (5, 20)
-_POWER = 4  # of how far a token's row moved, which favours the tokens that training saw most
+_SEGMENT_TOKENS = (4, 16)
+_ZIPF_OFFSET = 100
 
 
 def movement(origin: Tensor, own: Tensor) -> Tensor:
@@ -22,29 +22,28 @@ def movement(origin: Tensor, own: Tensor) -> Tensor:
 
 
 def token_chances(tokenizer: Any, moved: Tensor) -> np.ndarray:
-    """The chance of drawing each token."""
+    """The chance of drawing each token.
+
+    Movement says which tokens training saw, but under Adam it hardly grows with their count. Vocabularies list tokens
+    roughly by frequency, so Zipf's law on their order supplies that.
+    """
     size = min(len(tokenizer), len(moved))
-    chances = moved[:size].double().numpy() ** _POWER
+    seen = moved[:size].double().numpy() ** 2
     special = [index for index in tokenizer.all_special_ids if index < size]
-    chances[special] = 0
-    if not chances.any():
-        # The embeddings were frozen. Vocabularies list words roughly by frequency, so Zipf's law on the order will do.
-        pieces = tokenizer.convert_ids_to_tokens(list(range(size)))
-        wordlike = np.array(
-            [
-                bool(piece) and len(word := piece.lstrip("Ġ▁")) > 1 and word.isascii() and word.isalpha()
-                for piece in pieces
-            ]
-        )
-        chances = wordlike / (wordlike.cumsum() + 10) if wordlike.any() else np.ones(size)
-        chances[special] = 0
+    seen[special] = 0
+    if not seen.any():  # the embeddings were frozen
+        words = [(piece or "").lstrip("Ġ▁") for piece in tokenizer.convert_ids_to_tokens(list(range(size)))]
+        seen = np.array([len(word) > 1 and word.isascii() and word.isalpha() for word in words], dtype=float)
+        seen = seen if seen.any() else np.ones(size)
+        seen[special] = 0
+    chances = seen / ((seen > 0).cumsum() + _ZIPF_OFFSET)
     return chances / chances.sum()
 
 
 def make_probes(
     tokenizer: Any, chances: np.ndarray, count: int, pair_share: float, max_length: int, seed: int
 ) -> Tokens:
-    """A pair's second segment copies a random share of the first, so that pairs run from unrelated to identical."""
+    """A pair's second segment is the first with a random share edited, so that pairs run from unrelated to identical."""
     random = np.random.default_rng(seed)
     cumulative = chances.cumsum()
 
@@ -58,8 +57,12 @@ def make_probes(
         places, template = templates[pair]
         longest = max(1, min(_SEGMENT_TOKENS[1], (max_length - places.count(None)) // (1 + pair)))
         first = draw(random.integers(min(_SEGMENT_TOKENS[0], longest), longest + 1))
-        second = np.where(random.random(len(first)) < random.random(), first, draw(len(first)))
-        segments = first.tolist(), second[: random.integers((len(first) + 1) // 2, len(first) + 1)].tolist()
+        kept = random.random(len(first)) < random.random()
+        second = [
+            [token] if keep else draw(random.integers(3)).tolist()
+            for token, keep in zip(first.tolist(), kept, strict=True)
+        ]
+        segments = first.tolist(), [token for piece in second for token in piece][:longest] or first[:1].tolist()
         for name, values in template.items():
             pieces = (
                 [value] if place is None else segments[place] if name == "input_ids" else [value] * len(segments[place])

@@ -26,7 +26,7 @@ def merged_vector(bert, key):
 @pytest.mark.parametrize(("others", "share"), [("base", 0), ("mean", 1 / 3), ("sum", 1)])
 def test_matrix_methods_merge_linear_weights_and_others_get_the_rest(bert, others, share):
     merge(**bert, out="out", others=others, exclude=[r"layer\.1\."])
-    assert relative_error(merged_vector(bert, tiny.QUERY), oracles.wudi_direct(vectors(bert, tiny.QUERY))) < 1e-4
+    assert relative_error(merged_vector(bert, tiny.QUERY), oracles.two_sided(vectors(bert, tiny.QUERY))) < 1e-4
     for key in (BIAS, "embeddings.word_embeddings.weight", "embeddings.LayerNorm.weight", tiny.QUERY.replace("0", "1")):
         torch.testing.assert_close(merged_vector(bert, key), share * vectors(bert, key).sum(0), rtol=0, atol=3e-7)
 
@@ -88,7 +88,7 @@ def test_exclude_is_checked(bert):
 def test_dry_run_prints_the_plan_and_writes_nothing(bert, capsys):
     merge(**bert, out="out", dry_run=True, devices=2, accelerator="cpu")
     printed = capsys.readouterr().out
-    assert all(text in printed for text in ("wudi_direct", "40 × 16", "Ranks: 2", "Estimated time", "Estimated memory"))
+    assert all(text in printed for text in ("two_sided", "40 × 16", "Ranks: 2", "Estimated time", "Estimated memory"))
     assert not list(Path().iterdir())
 
 

@@ -24,5 +24,10 @@ def solve(choice, tasks):
     return torch.cat([solver(block).vector for block in tasks.blocks()])
 
 
+def tolerance(name):
+    """The damping of two_sided's system magnifies float32's rounding 500 times."""
+    return 5e-4 if name == "two_sided" else 1e-4
+
+
 def relative_error(actual, expected):
     return float((actual.double().cpu() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))

@@ -27,15 +27,31 @@ def wudi(vectors, steps=300, lr=2e-5, l1=0.0, weights=None):
     return merged.detach()
 
 
-def wudi_direct(vectors, ridge=0.3, weights=None):
+def wudi_direct(vectors, ridge=0.3, weights=None, toward=torch.sum):
     """The least-squares solution of the constraints, stacked on a pull toward the sum."""
     vectors, width = vectors.double(), vectors.shape[2]
     weights = [1] * len(vectors) if weights is None else weights.tolist()
     moved = [(own, weight) for own, weight in zip(vectors, weights, strict=True) if own.any()]
     pull = (ridge * sum(weight for _, weight in moved) / width) ** 0.5
     inputs = torch.cat([*(weight**0.5 * own / own.norm() for own, weight in moved), pull * torch.eye(width).double()])
-    targets = torch.cat([*(weight**0.5 * own @ own.T / own.norm() for own, weight in moved), pull * vectors.sum(0).T])
+    targets = torch.cat(
+        [*(weight**0.5 * own @ own.T / own.norm() for own, weight in moved), pull * toward(vectors, 0).T]
+    )
     return torch.linalg.lstsq(inputs, targets).solution.T
+
+
+def two_sided(vectors, ridge=0.3, rank=128, damping=0.002, weights=None):
+    """The normal equations in every entry of the matrix, with each Lᵢᵀ·τ·Rᵢ as a Kronecker product."""
+    start = wudi_direct(vectors, ridge, weights, toward=torch.mean)
+    curvature, target = damping * torch.eye(start.numel()).double(), damping * start.flatten()
+    for own, weight in zip(vectors.double(), torch.ones(len(vectors)) if weights is None else weights, strict=True):
+        if own.any():
+            left, values, right = torch.linalg.svd(own, full_matrices=False)
+            stress = (values[:rank] / values[0]).sqrt()[:, None]
+            both = torch.kron((stress * left.T[:rank]).contiguous(), (stress * right[:rank]).contiguous())
+            curvature += weight * both.T @ both
+            target += weight * both.T @ both @ own.flatten()
+    return torch.linalg.solve(curvature, target).view(start.shape)
 
 
 def ties(vectors, density=0.2, scale=1.0):
@@ -184,5 +200,6 @@ ORACLES = {
     "task_arithmetic": lambda vectors: 0.7 * sum(vectors.double()),
     "ties": ties,
     "wudi": wudi,
+    "two_sided": two_sided,
     "wudi_direct": wudi_direct,
 }

@@ -9,7 +9,7 @@ import torch
 from lightning_merge import TaskVectors, merge
 from lightning_merge.methods import build_method, describe_method
 from tests import tiny
-from tests.methods.helpers import DATA_FREE, SHAPES, random_vectors, relative_error, solve
+from tests.methods.helpers import DATA_FREE, SHAPES, random_vectors, relative_error, solve, tolerance
 from tests.methods.oracles import ORACLES
 
 pytestmark = pytest.mark.parametrize("name", DATA_FREE)
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.parametrize("name", DATA_FREE)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_matches_its_oracle(name, shape):
     vectors = random_vectors(shape, seed=shape[0])
-    assert relative_error(solve(name, vectors), ORACLES[name](vectors)) < 1e-4
+    assert relative_error(solve(name, vectors), ORACLES[name](vectors)) < tolerance(name)
 
 
 def test_unchanged_experts_give_the_base(name):
@@ -29,18 +29,18 @@ def test_unchanged_experts_give_the_base(name):
 def test_an_unchanged_expert_among_others(name, shape):
     vectors = random_vectors(shape)
     vectors[1] = 0
-    assert relative_error(solve(name, vectors), ORACLES[name](vectors)) < 1e-4
+    assert relative_error(solve(name, vectors), ORACLES[name](vectors)) < tolerance(name)
 
 
 def test_one_expert(name):
     vectors = random_vectors((8, 10), experts=1)
-    assert relative_error(solve(name, vectors), ORACLES[name](vectors)) < 1e-4
+    assert relative_error(solve(name, vectors), ORACLES[name](vectors)) < tolerance(name)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_order_of_experts_does_not_matter(name, seed):
     vectors = random_vectors((12, 14), experts=4, seed=seed)
-    assert relative_error(solve(name, vectors[[2, 0, 3, 1]]), solve(name, vectors)) < 1e-4
+    assert relative_error(solve(name, vectors[[2, 0, 3, 1]]), solve(name, vectors)) < tolerance(name)
 
 
 def test_inputs_are_left_alone_and_autograd_is_not_needed(name):
@@ -54,7 +54,9 @@ def test_inputs_are_left_alone_and_autograd_is_not_needed(name):
 def test_blocks_of_rows_give_the_whole_result(name, shape):
     vectors = random_vectors(shape)
     block_rows = 2 if build_method(name).by_rows else None
-    assert relative_error(solve(name, TaskVectors.of(vectors, block_rows=block_rows)), ORACLES[name](vectors)) < 1e-4
+    assert relative_error(
+        solve(name, TaskVectors.of(vectors, block_rows=block_rows)), ORACLES[name](vectors)
+    ) < tolerance(name)
 
 
 @pytest.mark.parametrize("shape", SHAPES[:3])
@@ -63,7 +65,7 @@ def test_a_batch_gives_each_result(name, shape):
     method = build_method(name)
     method.survey(lambda statistic: sum(map(statistic, batch)))
     for tasks, merged in zip(batch, method.merge_batch(batch), strict=True):
-        assert relative_error(merged.vector, method.merge(tasks).vector) < 1e-4
+        assert relative_error(merged.vector, method.merge(tasks).vector) < tolerance(name)
 
 
 def test_dare_goes_before_it(name):
@@ -73,7 +75,9 @@ def test_dare_goes_before_it(name):
         for own in torch.eye(3)
     ]
     tasks = TaskVectors.of(vectors, block_rows=5 if build_method(name).by_rows else None)
-    assert relative_error(solve({"name": name, "dare": 0.25}, tasks), solve(name, torch.stack(dropped))) < 1e-4
+    assert relative_error(solve({"name": name, "dare": 0.25}, tasks), solve(name, torch.stack(dropped))) < tolerance(
+        name
+    )
 
 
 @pytest.mark.parametrize("dense_experts", [0, 1])
@@ -81,7 +85,7 @@ def test_factors_give_the_dense_result(name, dense_experts):
     ups, downs = random_vectors((20, 4), seed=1) * 20, random_vectors((4, 30), seed=2)
     tasks = TaskVectors.of(ups @ downs)
     factors = [None if index < dense_experts else pair for index, pair in enumerate(zip(ups, downs, strict=True))]
-    assert relative_error(solve(name, replace(tasks, factors=factors)), solve(name, tasks)) < 1e-4
+    assert relative_error(solve(name, replace(tasks, factors=factors)), solve(name, tasks)) < tolerance(name)
 
 
 def test_its_description_rebuilds_it(name):
@@ -97,7 +101,7 @@ def test_conv1d_merges_as_the_equivalent_linear(name):
     merge(base, experts, "out", name, exclude=[r"^(?!.*c_fc\.weight)"])
     origin = tiny.weights(base)[key]
     vectors = torch.stack([(tiny.weights(expert)[key] - origin).T for expert in experts])
-    assert relative_error((tiny.weights("out")[key] - origin).T, solve(name, vectors)) < 1e-4
+    assert relative_error((tiny.weights("out")[key] - origin).T, solve(name, vectors)) < tolerance(name)
 
 
 def test_a_bfloat16_base_is_subtracted_in_float32(name):
@@ -119,4 +123,4 @@ def test_two_ranks_agree_with_one(name, bert, merged_on_two_ranks):
 @pytest.mark.parametrize("shape", SHAPES[:3])
 def test_matches_its_oracle_on_a_gpu(name, shape):
     vectors = random_vectors(shape)
-    assert relative_error(solve(name, vectors.cuda()), ORACLES[name](vectors)) < 1e-4
+    assert relative_error(solve(name, vectors.cuda()), ORACLES[name](vectors)) < tolerance(name)

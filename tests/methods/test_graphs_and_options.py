@@ -11,7 +11,7 @@ from lightning_merge.cli import main
 from lightning_merge.methods import build_method, describe_method
 from tests import tiny
 from tests.methods import oracles
-from tests.methods.helpers import random_vectors, relative_error, solve
+from tests.methods.helpers import random_vectors, relative_error, solve, tolerance
 
 VECTORS = random_vectors((14, 12), experts=5)
 
@@ -121,11 +121,14 @@ def test_per_expert_weights():
         "task_arithmetic": 0.7 * weighted.sum(0),
         "ties": peft_ties(list(VECTORS), weights, 0.2, "total"),
         "iso_c": oracles.iso_c(weighted),
+        "two_sided": oracles.two_sided(VECTORS, weights=weights),
         "wudi_direct": oracles.wudi_direct(VECTORS, weights=weights),
         "wudi": oracles.wudi(VECTORS, weights=weights),
     }
     for name, value in expected.items():
-        assert relative_error(solve({"name": name, "weights": {"0": 2, "1": 0.5, "4": 3}}, VECTORS), value) < 1e-4, name
+        assert relative_error(solve({"name": name, "weights": {"0": 2, "1": 0.5, "4": 3}}, VECTORS), value) < tolerance(
+            name
+        ), name
     for bad, message in (
         ([1, 2], "2 values for the 5 experts"),
         ({"x": 1}, "Unknown task"),

@@ -1,5 +1,6 @@
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ from sklearn.linear_model import Ridge
 
 from lightning_merge import UserError, align, evaluate, export, load, merge
 from lightning_merge.checkpoints.opening import open_checkpoint
+from lightning_merge.modules.alignment.balance import even_out, steer
 from lightning_merge.modules.alignment.lesson import probes_for
-from lightning_merge.modules.alignment.refit import refit
+from lightning_merge.modules.alignment.refit import Readout
+from lightning_merge.tasks.examples import Tokens
 from tests import tiny
 from tests.merging.test_lora import adapter
 from tests.text.conftest import sentences
@@ -29,7 +32,9 @@ def test_the_refit_is_ridge_regression_toward_the_identity(bias):
     alpha = 0.3 * float((states - bias * states.mean(0)).square().sum()) / 6
     change = Ridge(alpha, fit_intercept=bias).fit(states, wanted - states).predict(fresh)
     expected = layer(fresh + torch.from_numpy(change).float())
-    refit(layer, states, wanted, 0.3)
+    readout = Readout.fit(states, wanted, 0.3, bias)
+    torch.testing.assert_close(layer(readout(fresh)), expected, atol=1e-4, rtol=1e-4)
+    readout.fold_into(layer)
     torch.testing.assert_close(layer(fresh), expected, atol=1e-4, rtol=1e-4)
 
 
@@ -42,12 +47,50 @@ def test_probes_use_the_tokens_and_segments_that_moved(bert, pairs):
         model.embeddings.word_embeddings.weight[[2, 5, 6]] += 0.1 * torch.tensor([[9], [2], [1]])
         model.embeddings.token_type_embeddings.weight[: 1 + pairs] += 0.1
     expert = open_checkpoint(tiny.save(model, "expert"))
-    probes = probes_for(open_checkpoint(bert["base"]), expert, "SequenceClassification", tiny.tokenizer(), 200, 16, 0)
+    probes, _ = probes_for(
+        open_checkpoint(bert["base"]), expert, "SequenceClassification", tiny.tokenizer(), 200, 16, 0
+    )
     counts = np.bincount(np.concatenate(probes.fields["input_ids"]))
     assert counts.nonzero()[0].tolist() == [2, 3, 5, 6] and counts[2:4].tolist() == [200, 200 * (1 + pairs)]
-    assert 8 < counts[5] / counts[6] < 32 and probes.sizes.max() <= 16
+    assert 3 < counts[5] / counts[6] < 5 and probes.sizes.max() <= 16
     for ids, segments in zip(*probes.fields.values(), strict=True):
         assert segments == [int(place > ids.index(3)) for place in range(len(ids))]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_evening_out_changes_the_fewest_probes(seed):
+    random = np.random.default_rng(seed)
+    answers = random.choice(3, 30, p=random.dirichlet([0.5] * 3)).tolist()
+    changes = even_out(answers, 3)
+    assert np.bincount([changes.get(index, each) for index, each in enumerate(answers)]).tolist() == [10] * 3
+    assert len(changes) == (np.bincount(answers) - 10).clip(min=0).sum()
+
+
+class Vote(torch.nn.Module):
+    """Class 1 needs one of 3 rare tokens among 300, which redrawing at random would seldom find."""
+
+    device = torch.device("cpu")
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = torch.nn.Embedding.from_pretrained((torch.arange(303) >= 300).float()[:, None])
+
+    def get_input_embeddings(self):
+        return self.embedding
+
+    def forward(self, input_ids, attention_mask):
+        votes = (self.embedding(input_ids)[:, :, 0] * attention_mask).sum(1) - 0.5
+        return SimpleNamespace(logits=torch.stack([-votes, votes], dim=1))
+
+
+@pytest.mark.parametrize("pad_left", [False, True])
+def test_steering_gives_probes_their_class_and_keeps_their_frame(pad_left):
+    before = [[1, *range(10, 18 + index % 5), 2] for index in range(100)]
+    probes, chances = Tokens({"input_ids": list(before)}, 0, pad_left), (np.arange(303) > 2) / 300
+    steer(Vote(), probes, dict.fromkeys(range(80), 1), chances, 0)
+    assert Vote()(**probes.batch(range(100))).logits.argmax(1).tolist() == [1] * 80 + [0] * 20
+    for new, old in zip(probes.fields["input_ids"], before, strict=True):
+        assert (len(new), new[0], new[-1]) == (len(old), 1, 2) and min(new[1:-1]) > 2
 
 
 @pytest.mark.parametrize("with_texts", [False, True])

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
@@ -12,8 +13,7 @@ from lightning_merge.checkpoints.merged import MergedFolder, write_description
 from lightning_merge.checkpoints.rewriting import copy_with
 from lightning_merge.errors import require
 from lightning_merge.modules.alignment.lesson import Lesson, probes_for, with_held_out
-from lightning_merge.modules.alignment.refit import refit
-from lightning_merge.modules.alignment.states import Tap, first_head_layer, head_kind, join
+from lightning_merge.modules.alignment.states import Tap, first_head_layer, head_kind
 from lightning_merge.modules.serving.opening import serve_expert
 from lightning_merge.modules.serving.text import TextModel
 from lightning_merge.reporting import print_table, progress
@@ -22,6 +22,7 @@ from lightning_merge.tasks.examples import DEFAULT_MAX_LENGTH, Tokens, length_li
 from lightning_merge.tasks.rows import Rows
 
 _FEWEST_TEXTS = 10
+_RIDGE = {"texts": 0.3, "probes": 3.0}  # what fits probes closely carries over less well to real text
 
 
 class Aligner:
@@ -49,6 +50,7 @@ class Aligner:
         self.linear_names = [name for name in self.model.backbone if specs[name].role is Role.LINEAR]
         self.lessons: dict[str, Lesson] = {}
         self._before: dict[str, float] = {}
+        self._probing: dict[str, tuple[np.ndarray, int]] = {}  # token chances and seed, for the tasks without texts
 
     def _max_length(self, task: str) -> int:
         require(
@@ -63,7 +65,10 @@ class Aligner:
         if texts is None:
             assert base is not None
             tokenizer, kind = self.model.tokenizer(task), self.taps[task].kind
-            tokens = probes_for(base, expert, kind, tokenizer, with_held_out(count), self._max_length(task), seed)
+            tokens, chances = probes_for(
+                base, expert, kind, tokenizer, with_held_out(count), self._max_length(task), seed
+            )
+            self._probing[task] = chances, seed
             tokens.pad_id = self.model[task].config.pad_token_id or 0
             return tokens
         tokens = self.model.tokenize(task, texts.sample(count, seed).inputs, self._max_length(task))
@@ -78,12 +83,14 @@ class Aligner:
         """Runs each expert once, with only one in memory at a time."""
         self.model.to(device)
         for task, expert in progress("Consulting the experts", experts.items()):
-            network = serve_expert(task, expert).float().to(device)[task]
+            network = serve_expert(task, expert).float().to(device).requires_grad_(False)[task]
             network.config.pad_token_id = self.model[task].config.pad_token_id
             self.lessons[task] = Lesson.of(self.taps[task], inputs[task], network)
+            if task in self._probing:
+                self.lessons[task].balance(network, *self._probing[task])
             self._before[task] = self.lessons[task].agreement(self.model[task])
 
-    def write(self, folder: Path, ridge: float, facts: Mapping[str, Any], device: torch.device) -> None:
+    def write(self, folder: Path, ridge: float | None, facts: Mapping[str, Any], device: torch.device) -> None:
         """Refits the heads, and writes the model with its agreement."""
         self.model.to(device)
         backbone = self.model.backbone
@@ -93,13 +100,13 @@ class Aligner:
         agreement = {}
         for task, lesson in progress("Refitting the heads", self.lessons.items()):
             network = self.model[task]
-            ours = join(lesson.tap.read_all(network, lesson.tokens, lesson.training))
-            wanted = join([lesson.expert[index] for index in lesson.training])
-            refit(network.get_submodule(lesson.tap.layer), ours.states, wanted.states, ridge)
+            own_ridge = ridge or _RIDGE[facts["inputs"][task]]
+            lesson.readout(network, own_ridge).fold_into(network.get_submodule(lesson.tap.layer))
             agreement[task] = {
                 "before": self._before[task],
                 "after": lesson.agreement(network),
                 "held_out": len(lesson.held_out),
+                "ridge": own_ridge,
             }
         copy_with(
             self.merged,

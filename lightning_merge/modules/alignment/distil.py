@@ -12,9 +12,15 @@ from lightning_merge.modules.every_task import EveryTaskModule
 from lightning_merge.modules.serving.model import MultiTaskModel
 from lightning_merge.tasks.data_module import Batch
 
+_READOUT_RIDGE, _READOUT_INPUTS = 1.0, 160
+
 
 class DistilModule(EveryTaskModule):
-    """Matches what each head reads, and its logits, to its expert's. Each error is relative to the expert's variance."""
+    """Matches what each head reads, and its logits, to its expert's. Each error is relative to the expert's variance.
+
+    The states pass through a fixed readout first. Without one, the backbone could give each expert's state only by
+    guessing the task from the input, and it would learn to do that from what is odd about the probes.
+    """
 
     def __init__(
         self,
@@ -32,6 +38,11 @@ class DistilModule(EveryTaskModule):
         backbone = model.backbone
         self.weights = nn.ParameterList(backbone[name].requires_grad_() for name in names)
         self.lessons, self.lr, self.logit_weight = lessons, lr, logit_weight
+        self.readouts = {
+            task: lesson.readout(model[task], _READOUT_RIDGE, _READOUT_INPUTS)
+            for task, lesson in lessons.items()
+            if steps
+        }
         self.variances = {
             task: [
                 float(each.var(0, correction=0).mean()) + 1e-8
@@ -50,7 +61,7 @@ class DistilModule(EveryTaskModule):
         for task, (inputs, _, indices) in batch.items():
             lesson = self.lessons[task]
             ours, wanted = (
-                join(lesson.tap.read(self.model[task], inputs)),
+                join(lesson.tap.read(self.model[task], inputs, self.readouts[task])),
                 join([lesson.expert[index] for index in indices]),
             )
             states, logits = (
@@ -63,7 +74,7 @@ class DistilModule(EveryTaskModule):
         return torch.stack(list(losses.values())).sum() + 0 * sum(weight.flatten()[0] for weight in self.weights)
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.Adam(self.weights, lr=self.lr, fused=True)
+        optimizer = torch.optim.Adam(self.weights, lr=self.lr, betas=(0.8, 0.999), fused=True)
         warmup = max(1, self.steps // 10)
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: min((step + 1) / warmup, 1 - step / max(1, self.steps))

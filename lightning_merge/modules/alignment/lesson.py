@@ -3,8 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from lightning_merge.checkpoints.checkpoint import Checkpoint
-from lightning_merge.modules.alignment.states import Reading, Tap
+from lightning_merge.modules.alignment.balance import even_out, steer
+from lightning_merge.modules.alignment.refit import Readout
+from lightning_merge.modules.alignment.states import Reading, Tap, join
 from lightning_merge.specs import Role
 from lightning_merge.tasks.examples import Tokens
 from lightning_merge.tasks.probes import make_probes, movement, token_chances
@@ -28,6 +32,28 @@ class Lesson:
         tokens.errors |= dict.fromkeys(held_out, "held out")
         return cls(tap, tokens, tokens.usable(), held_out, readings)
 
+    def balance(self, expert_network: Any, chances: np.ndarray, seed: int) -> None:
+        """Evens out a sequence classifier's answers to probes."""
+        classes = self.expert[0].logits.shape[1]
+        exclusive = expert_network.config.problem_type in (None, "single_label_classification")
+        if self.tap.kind != "SequenceClassification" or classes == 1 or not exclusive:
+            return
+        wanted = {}
+        for part in (self.training, self.held_out):
+            changes = even_out([int(self.expert[index].logits.argmax()) for index in part], classes)
+            wanted |= {part[place]: answer for place, answer in changes.items()}
+        steer(expert_network, self.tokens, wanted, chances, seed)
+        self.expert |= zip(wanted, self.tap.read_all(expert_network, self.tokens, list(wanted)), strict=True)
+
+    def readout(self, network: Any, ridge: float, most: int | None = None) -> Readout:
+        """Fitted on the first `most` training inputs."""
+        indices = self.training[:most]
+        ours, wanted = (
+            join(self.tap.read_all(network, self.tokens, indices)),
+            join([self.expert[index] for index in indices]),
+        )
+        return Readout.fit(ours.states, wanted.states, ridge, network.get_submodule(self.tap.layer).bias is not None)
+
     def agreement(self, network: Any) -> float:
         ours = self.tap.read_all(network, self.tokens, self.held_out)
         return self.tap.agreement(ours, [self.expert[index] for index in self.held_out])
@@ -39,7 +65,8 @@ def with_held_out(count: int) -> int:
 
 def probes_for(
     base: Checkpoint, expert: Checkpoint, kind: str, tokenizer: Any, count: int, max_length: int, seed: int
-) -> Tokens:
+) -> tuple[Tokens, np.ndarray]:
+    """The probes, and the chances that their tokens were drawn with."""
     embeddings = [spec for spec in base.specs.values() if spec.role is Role.EMBEDDING and spec.tied_to is None]
     words = next(spec.name for spec in embeddings if spec.per_token)
     chances = token_chances(tokenizer, movement(base.read(words), expert.read(words)))
@@ -50,4 +77,4 @@ def probes_for(
         # BERT's embedding of the second segment moves only if training saw pairs. Without that sign, make both kinds.
         segments = [movement(base.read(spec.name), expert.read(spec.name)) for spec in embeddings if spec.rows == 2]
         pair_share = float(segments[0][1] > 0) if segments and segments[0][0] > 0 else 0.5
-    return make_probes(tokenizer, chances, count, pair_share, max_length, seed)
+    return make_probes(tokenizer, chances, count, pair_share, max_length, seed), chances

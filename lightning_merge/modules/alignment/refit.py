@@ -1,23 +1,33 @@
 """The closed-form step: teach a head to read the merged backbone."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
 
-@torch.no_grad()
-def refit(layer: nn.Linear, states: Tensor, wanted: Tensor, ridge: float) -> None:
-    """Regresses `wanted` on `states`, shrunk toward the identity, and folds that map into `layer`.
+class Readout(NamedTuple):
+    """An affine map from the merged model's states to an expert's: states + states·change + offset."""
 
-    `ridge` is in mean eigenvalues of the states' scatter. A layer without a bias gets a map without one.
-    """
-    states, wanted = states.double(), wanted.double()
-    mean, wanted_mean = (each.mean(0) * (layer.bias is not None) for each in (states, wanted))
-    centred = states - mean
-    scatter = centred.T @ centred
-    scatter.diagonal().add_(ridge * scatter.diagonal().mean() + 1e-12)
-    change = torch.linalg.solve(scatter, centred.T @ (wanted - wanted_mean - centred))
-    weight = layer.weight.cpu().double()
-    folded = weight + weight @ change.T
-    if layer.bias is not None:
-        layer.bias.add_((weight @ wanted_mean - folded @ mean).to(layer.bias))
-    layer.weight.copy_(folded)
+    change: Tensor
+    offset: Tensor
+
+    @classmethod
+    def fit(cls, states: Tensor, wanted: Tensor, ridge: float, with_offset: bool) -> "Readout":
+        """Ridge regression toward the identity. `ridge` is in mean eigenvalues of the states' scatter."""
+        states, wanted = states.double(), wanted.double()
+        mean, wanted_mean = (each.mean(0) * with_offset for each in (states, wanted))
+        centred = states - mean
+        scatter = centred.T @ centred
+        scatter.diagonal().add_(ridge * scatter.diagonal().mean() + 1e-12)
+        change = torch.linalg.solve(scatter, centred.T @ (wanted - wanted_mean - centred))
+        return cls(change.float(), (wanted_mean - mean - mean @ change).float())
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return states + states @ self.change.to(states) + self.offset.to(states)
+
+    @torch.no_grad()
+    def fold_into(self, layer: nn.Linear) -> None:
+        if layer.bias is not None:
+            layer.bias.add_(layer.weight @ self.offset.to(layer.weight))
+        layer.weight.add_(layer.weight @ self.change.T.to(layer.weight))

@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor, nn
 
 from lightning_merge.errors import UserError
+from lightning_merge.modules.alignment.refit import Readout
 from lightning_merge.tasks.examples import INFERENCE_BATCH, Tokens
 
 _KINDS = ("SequenceClassification", "TokenClassification", "QuestionAnswering")
@@ -59,14 +60,17 @@ class Tap(NamedTuple):
     kind: str
     layer: str
 
-    def read(self, network: Any, batch: Mapping[str, Tensor]) -> list[Reading]:
+    def read(self, network: Any, batch: Mapping[str, Tensor], readout: Readout | None = None) -> list[Reading]:
+        """With a `readout`, the head gets the states through it."""
         batch = {name: value.to(network.device) for name, value in batch.items()}
         heard: list[Tensor] = []
-        hook = network.get_submodule(self.layer).register_forward_pre_hook(lambda _, inputs: heard.append(inputs[0]))
-        try:
+
+        def listen(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            heard.append(inputs[0] if readout is None else readout(inputs[0]))
+            return heard[-1]
+
+        with network.get_submodule(self.layer).register_forward_pre_hook(listen):
             output = network(**batch)
-        finally:
-            hook.remove()
         logits = (
             torch.stack([output.start_logits, output.end_logits], dim=2)
             if self.kind == "QuestionAnswering"

@@ -1,0 +1,10 @@
+# lightning-merge study --config align-distilroberta
+# The data-free rows of align-five, on briefly trained experts of another base.
+extends: align-five
+title: Merging and aligning five DistilRoBERTa experts
+out: out/align-distilroberta
+base: distilbert/distilroberta-base
+finetune: {lr: 5.0e-5, batch_size: 16, max_train_examples: 2000}
+experts: {cola: {max_train_examples: 4000, trainer: {max_epochs: 1}}, mnli: {max_train_examples: 3000}}
+evaluate: {max_examples: 400}
+rows: {"two_sided + align, 512 texts": null, "base + align, 512 texts": null}
