@@ -6,4 +6,7 @@ out: out/align-eight
 finetune: {seed: 1, max_train_examples: 8000}
 experts: {cola: {trainer: {max_epochs: 3}}, mrpc: {}, qnli: {max_train_examples: 3000}, rte: {}}
 evaluate: {max_examples: 500}
-rows: {"two_sided + align, 512 texts": null, "base + align, 512 texts": null}
+rows:
+  Aligned with no data, one pooler: null
+  Aligned on texts: null
+  Control on texts: null

@@ -14,7 +14,10 @@ rows:
   iso_c: {merge: {method: iso_c}}
   wudi_direct: {merge: {method: wudi_direct}}
   two_sided: {merge: {method: two_sided}}
-  two_sided + align, no data: {align: {}}
-  two_sided + align, 512 texts: {align: {texts: true}}
-  base + align, no data: {merge: {method: pretrained}, align: {}}
-  base + align, 512 texts: {merge: {method: pretrained}, align: {texts: true}}
+  wudi, own poolers: {merge: {method: wudi, own_poolers: true}}
+  two_sided, own poolers: {merge: &best {method: two_sided, own_poolers: true}}
+  Aligned with no data, one pooler: {merge: {method: two_sided}, align: {}}
+  Aligned with no data: {merge: *best, align: {}}
+  Aligned on texts: {merge: *best, align: {texts: true}}
+  Control with no data: {merge: &unmerged {method: pretrained, own_poolers: true}, align: {}}
+  Control on texts: {merge: *unmerged, align: {texts: true}}

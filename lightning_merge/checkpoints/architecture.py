@@ -59,6 +59,7 @@ class Slot:
     spec: TensorSpec
     key: str  # what save_pretrained calls it
     optional: bool
+    in_pooler: bool
 
 
 class KeyScheme:
@@ -90,7 +91,8 @@ class KeyScheme:
         for name in sorted(self._state, key=aliases.__contains__):
             owners.setdefault(id(self._state[name]), name)
         pooler = getattr(model.base_model, "pooler", None)
-        optional = {id(value) for value in (*model.buffers(), *(pooler.parameters() if pooler else ()))}
+        pooling = {id(value) for value in (pooler.parameters() if pooler else ())}
+        optional = pooling | {id(value) for value in model.buffers()}
         per_token = {id(value) for module in _token_modules(model) for value in module.parameters(recurse=False)}
         slots = {}
         for name, key in self._saved_keys.items():
@@ -112,7 +114,7 @@ class KeyScheme:
                 per_token=id(value) in per_token,
             )
             may_lack = id(value) in optional or _matches(model._keys_to_ignore_on_load_missing, name)
-            slots[name] = Slot(spec, key, may_lack)
+            slots[name] = Slot(spec, key, may_lack, id(value) in pooling)
         return slots
 
     def _is_transposed(self, name: str) -> bool:

@@ -23,6 +23,10 @@ class Layout(ABC):
         self.keys: dict[str, str] = {}  # canonical name → key in the merged file
         self.heads: dict[str, list[str]] = {}  # task → canonical names
 
+    def shared_pooler(self) -> list[str]:
+        """The tensors of a pooler that every task's own classifier reads, and that none keeps for itself."""
+        return []
+
     def merged_rows(self, name: str) -> int:
         """How many leading rows of a tensor go through the method. `extra_rows` gives the others."""
         return self.shared[name].rows

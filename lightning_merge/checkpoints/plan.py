@@ -44,6 +44,7 @@ class MergePlan:
         others: str = "base",
         exclude: Sequence[str] = (),
         dtype: str | None = None,
+        own_poolers: bool = False,
     ) -> None:
         if others not in ("base", "mean", "sum"):
             raise unknown("value for --others:", others, ("base", "mean", "sum"))
@@ -52,10 +53,14 @@ class MergePlan:
         self.base, self.experts = base, experts
         self.layout = base.layout(experts)
         excluded = self._match(exclude)
+        separate = self.layout.shared_pooler() if own_poolers else []
+        for head in self.layout.heads.values():
+            head += separate
         self.jobs: list[Job] = []
         for name, spec in self.layout.shared.items():
             floating = spec.dtype.is_floating_point
-            if not floating or not spec.size or any(name not in expert.specs for expert in experts.values()):
+            per_task = name in separate or any(name not in expert.specs for expert in experts.values())
+            if not floating or not spec.size or per_task:
                 treatment = Treatment.BASE
             elif name in excluded or (matrices_only and spec.role is not Role.LINEAR):
                 treatment = Treatment(others)

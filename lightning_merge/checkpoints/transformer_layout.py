@@ -135,6 +135,14 @@ class TransformerLayout(Layout):
                 names.append(name)
         return names
 
+    def shared_pooler(self) -> list[str]:
+        names = [name for name in self.shared if self.base.architecture.slots[name].in_pooler]
+        return [
+            name
+            for name in names
+            if all(head and name not in head and name in self.experts[task].specs for task, head in self.heads.items())
+        ]
+
     @property
     def vocabulary_size(self) -> int | None:
         return next((self.shared[name].rows for name in self._common_rows), None)

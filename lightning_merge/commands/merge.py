@@ -14,6 +14,7 @@ def merge(
     *,
     others: Literal["base", "mean", "sum"] = "base",
     exclude: list[str] | None = None,
+    own_poolers: bool = False,
     dtype: Literal["float32", "bfloat16", "float16"] | None = None,
     devices: int | str | list[int] = 1,
     accelerator: str = "auto",
@@ -35,6 +36,7 @@ def merge(
         method: A method's name, {"name": ..., setting: value}, or a MergeMethod.
         others: What the tensors that the method leaves out get: the base's values, or the task vectors' mean or sum.
         exclude: Regular expressions for more tensors to leave out.
+        own_poolers: Keep each expert's pooler with its head, in models that have one, such as BERT.
         dtype: The output's dtype. By default, the base's.
         devices: How many devices, or which, share the tensors on each node.
         accelerator: cpu, cuda, mps or auto.
@@ -54,6 +56,7 @@ def merge(
     options: dict[str, Any] = {
         "others": others,
         "exclude": exclude or (),
+        "own_poolers": own_poolers,
         "dtype": dtype,
         "max_memory": max_memory,
         "max_shard_size": max_shard_size,

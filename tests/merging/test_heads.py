@@ -175,3 +175,19 @@ def test_chat_template_and_generation_config_carry_over():
     for merged in (tiny.load_cleanly("out", "CausalLM"), served["chat"]):
         assert merged.generation_config.repetition_penalty == 1.5
         assert merged.generate(tiny.IDS[:1], eos_token_id=None).shape == (1, 8)
+
+
+@pytest.mark.parametrize("method", ["two_sided", "emr"])
+def test_own_poolers_stay_with_their_heads(bert, method, capsys):
+    merge(**bert, out="own", method=method, own_poolers=True)
+    assert "--own_poolers" not in capsys.readouterr().err
+    merge(**bert, out="shared", method=method)
+    assert "--own_poolers" in capsys.readouterr().err
+    for task, expert in bert["experts"].items():
+        own, shared = (export(model, f"{model}-{task}", task) for model in ("own", "shared"))
+        poolers = {key: value for key, value in tiny.weights(expert).items() if "pooler" in key}
+        assert len(poolers) == 2 and all(torch.equal(tiny.weights(own)[key], value) for key, value in poolers.items())
+        if method != "emr":  # whose scales depend on every merged tensor
+            torch.testing.assert_close(tiny.weights(own), tiny.weights(shared) | poolers, rtol=0, atol=0)
+        served = load("own")(task, tiny.IDS).logits
+        torch.testing.assert_close(served, tiny.load_cleanly(own, "SequenceClassification")(tiny.IDS).logits)

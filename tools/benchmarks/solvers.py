@@ -47,7 +47,7 @@ def extrapolated(name: str, vectors: torch.Tensor, steps: int = 20) -> tuple[flo
 
 
 def against_textbook() -> None:
-    totals = {"textbook WUDI": 0.0, "wudi": 0.0, "wudi_direct": 0.0}
+    totals = {"textbook WUDI": 0.0, "wudi": 0.0, "wudi_direct": 0.0, "two_sided": 0.0}
     for shape, count in ROBERTA_BASE.items():
         vectors = random_vectors(5, shape)
         # In turns, so that a slow spell hits all alike.
@@ -56,6 +56,7 @@ def against_textbook() -> None:
                 textbook_seconds(vectors),
                 extrapolated("wudi", vectors)[0],
                 solver_seconds("wudi_direct", vectors, repeats=1),
+                solver_seconds("two_sided", vectors, repeats=1),
             )
             for _ in range(3)
         ]

@@ -22,7 +22,7 @@ from lightning_merge.modules.merge.output import MergeOutput, weight_writer
 from lightning_merge.modules.merge.schedule import Work, assign, batch_by_shape, check_memory, size_up
 from lightning_merge.modules.merge.worker import Worker, task_vectors
 from lightning_merge.modules.ranks import Ranks
-from lightning_merge.reporting import progress
+from lightning_merge.reporting import note, progress
 from lightning_merge.settings import parse_bytes
 from lightning_merge.storage import OutputFolder, writing
 
@@ -40,6 +40,7 @@ class MergeRun:
         others: str = "base",
         exclude: Sequence[str] | None = None,
         dtype: str | None = None,
+        own_poolers: bool = False,
         max_memory: int | str | None = None,
         max_shard_size: int | str = "5GB",
         overwrite: bool = False,
@@ -58,10 +59,15 @@ class MergeRun:
         self._method.check(list(opened))
         self.folder = OutputFolder(out, overwrite, [each.source.folder for each in (origin, *opened.values())])
         exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
-        self.plan = MergePlan(origin, opened, self._method.matrices_only, others, exclude, dtype)
+        self.plan = MergePlan(origin, opened, self._method.matrices_only, others, exclude, dtype, own_poolers)
+        if len(opened) > 1 and self.plan.layout.shared_pooler():
+            note(
+                "The tasks will share one pooler. --own_poolers stores one for each, which can keep much more of them."
+            )
         self.work = [size_up(job, self._method, len(opened), self._max_memory) for job in self.plan.jobs]
         check_memory(self.work, self._max_memory)
         config = {"method": describe_method(self._method), "others": others, "exclude": exclude, "dtype": dtype}
+        config |= {"own_poolers": True} if own_poolers else {}
         self.config = json.loads(json.dumps(config, default=str))
         self._output: MergeOutput | None = None
 
