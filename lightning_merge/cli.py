@@ -27,7 +27,20 @@ _OPEN_GROUPS = {
         for stage in ("finetune", "merge", "gmerge", "align", "evaluate")
     },
 }
-_LISTS = {"experts", "exclude", "inputs", "labels", "tasks", "classes", "files", "seeds", "choose", "keep", "only"}
+_LISTS = {
+    "experts",
+    "exclude",
+    "inputs",
+    "labels",
+    "tasks",
+    "classes",
+    "files",
+    "rows",
+    "seeds",
+    "choose",
+    "keep",
+    "only",
+}
 
 
 class _Parser(ArgumentParser):

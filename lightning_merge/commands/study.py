@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ _STEPS, _RECORD = "steps", "study.json"
 def study(
     base: str,
     experts: list[str] | dict[str, Any],
-    rows: dict[Any, Any],
+    rows: list[str] | dict[Any, Any],
     out: str,
     *,
     data: str | None = None,
@@ -42,7 +43,7 @@ def study(
     Args:
         base: The pretrained model: a folder, a weight file or a Hub id.
         experts: NAME=PATH reuses an expert, and a built-in task's name trains one. A config may give finetune's options.
-        rows: For each row's name, its merge, gmerge, align and evaluate options, and its grid, select and seeds.
+        rows: Methods' names. Or, in a config, each row's merge, gmerge, align and evaluate options, grid and seeds.
         out: The study's folder. Steps that it already holds are not run again.
         data: The root of the built-in tasks' files. By default $LIGHTNING_MERGE_DATA, or else a download.
         finetune: Options for every expert that the study trains.
@@ -62,6 +63,7 @@ def study(
         dry_run: Check everything, list the steps that would run, and write nothing.
         trust_remote_code: Run Python code that a model brings with it.
     """
+    require(os.name == "posix", "study runs on Linux and macOS. On Windows, use WSL.")
     require_positive(selection_examples=selection_examples)
     given = {"merge": merge, "gmerge": gmerge, "align": align, "evaluate": evaluate}
     design = read_rows(rows, {stage: mapping(options, stage) for stage, options in given.items()}, seeds or [0])
@@ -105,7 +107,12 @@ def study(
             write_record(folder / _RECORD, results)
             write_report(folder, results)
     note(f"Wrote {folder / 'report.html'}.")
-    failed = [name for name, row in results["rows"].items() if any(each["error"] for each in row["variants"])]
+    variants = {name: results["rows"][name]["variants"] for name in only}
+    failed = [
+        name
+        for name, row in variants.items()
+        if any(each["error"] for each in row) or not any(each["test"] for each in row)
+    ]
     require(
         not failed,
         f"The report lacks results for {', '.join(failed)}, and says why. The same command tries them again.",
@@ -114,12 +121,9 @@ def study(
 
 
 def _require_study_folder(folder: Path) -> None:
+    require(not folder.is_file(), f"--out {folder} is a file. Choose a folder.")
     if (folder / _RECORD).exists():
-        read_record(folder / _RECORD)
-    elif folder.exists():
-        require(
-            folder.is_dir()
-            and {path.name for path in folder.iterdir()} <= {_STEPS, "logs"}
-            and not any(folder.glob("logs/events*")),
-            f"--out {folder} holds other files, which the report might replace. Choose a new folder.",
-        )
+        read_record(folder / _RECORD)  # refuses a later release's
+    elif not any(folder.glob(f"{_STEPS}/*/job.json")):
+        taken = [*folder.glob("report.*"), *folder.glob("figures"), *folder.glob("logs")]
+        require(not taken, f"--out {folder} holds other files, which the report might replace. Choose a new folder.")

@@ -57,11 +57,18 @@ def known_names(names: Any, rows: Sequence[str], what: str) -> list[str]:
     return names
 
 
-def read_rows(rows: Mapping[str, Any], shared: Stages, seeds: Sequence[int]) -> list[Row]:
+def read_rows(rows: Mapping[str, Any] | Sequence[str], shared: Stages, seeds: Sequence[int]) -> list[Row]:
     """`shared` holds the options that every row starts from."""
     require(rows, "A study needs at least one row, as in 'rows: {WUDI: {merge: {method: wudi}}}'.")
+    if isinstance(rows, list | tuple):
+        require(
+            all(isinstance(each, str) for each in rows),
+            "A list of rows holds methods' names. Otherwise write 'NAME: {merge: …}' lines.",
+        )
+        rows = {each: each for each in rows}
     found = []
     for name, entry in mapping(rows, "rows").items():
+        entry = {"merge": {"method": entry}} if isinstance(entry, str) else entry
         try:
             found.append(_read_row(name, mapping(entry, "A row"), shared, seeds))
         except UserError as error:

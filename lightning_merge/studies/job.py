@@ -25,7 +25,7 @@ def run_job(folder: Path) -> None:
     if not is_first_process():
         return
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    result = {
+    result: dict[str, Any] = {
         "seconds": time.perf_counter() - started,
         "processor_seconds": time.process_time() - used,
         "memory": peak,

@@ -87,8 +87,10 @@ def _section(results: Mapping[str, Any], names: Sequence[str], drawn: set[str]) 
     routed = next((line for line in lines if line.variant["model"]["router_weights"]), None)
     if routed and "/router" not in drawn:
         drawn.add("/router")
-        caption = f"Mean router weights that the model of {routed.label} stores, on training molecules"
-        yield Chart(caption, charts.router(routed.variant["model"]["router_weights"]))
+        yield Chart(
+            "Mean router weights, on training molecules, for the first seed",
+            charts.router(routed.variant["model"]["router_weights"]),
+        )
 
 
 def _sweep(name: str, lines: Sequence[Line]) -> Iterator[Block]:

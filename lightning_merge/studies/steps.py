@@ -114,8 +114,8 @@ class Planner:
     def _finetune(self, name: str, options: Mapping[str, Any]) -> Step:
         try:
             options = self._checked("finetune", {"task": name, **options})
-            files = {"train": options.get("train"), "selection": options.get("validation"), "test": options.get("test")}
-            files = {split: path for split, path in files.items() if path}
+            splits = {"train": "train", "selection": "validation", "test": "test"}
+            files = {split: options[key] for split, key in splits.items() if options.get(key)}
             columns = (options.get(key) for key in ("inputs", "labels", "objective"))
             task = find_task(options["task"], self.origin.modality, data_root(self.data), files, *columns)
         except UserError as error:

@@ -47,7 +47,7 @@ def test_a_named_method_replaces_the_shared_one_and_settings_adjust_it():
     ("entry", "message"),
     [
         ({"marge": {}}, "Did you mean 'merge'"),
-        ("wudi", "must hold 'key: value' lines"),
+        (3, "must hold 'key: value' lines"),
         ({"grid": {"scale": [1]}}, "merge.method.scale"),
         ({"grid": {"merge.method.scale": 1}}, "a list of values"),
         ({"select": True}, "needs a grid"),
@@ -60,6 +60,11 @@ def test_a_named_method_replaces_the_shared_one_and_settings_adjust_it():
 def test_a_mistake_names_its_row(entry, message):
     with pytest.raises(UserError, match=f"Row 'row': .*{message}"):
         trials(entry)
+
+
+def test_a_methods_name_is_a_row():
+    spelled_out = read_rows({"ties": {"merge": {"method": "ties"}}}, {}, [0])
+    assert read_rows(["ties"], {}, [0]) == read_rows({"ties": "ties"}, {}, [0]) == spelled_out
 
 
 def test_rows_outside_every_section_are_still_reported():

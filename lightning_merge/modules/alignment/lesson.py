@@ -38,7 +38,7 @@ class Lesson:
         exclusive = expert_network.config.problem_type in (None, "single_label_classification")
         if self.tap.kind != "SequenceClassification" or classes == 1 or not exclusive:
             return
-        wanted = {}
+        wanted: dict[int, int] = {}
         for part in (self.training, self.held_out):
             changes = even_out([int(self.expert[index].logits.argmax()) for index in part], classes)
             wanted |= {part[place]: answer for place, answer in changes.items()}

@@ -67,8 +67,7 @@ class MergeRun:
         self.work = [size_up(job, self._method, len(opened), self._max_memory) for job in self.plan.jobs]
         check_memory(self.work, self._max_memory)
         config = {"method": describe_method(self._method), "others": others, "exclude": exclude, "dtype": dtype}
-        config |= {"own_poolers": True} if own_poolers else {}
-        self.config = json.loads(json.dumps(config, default=str))
+        self.config = json.loads(json.dumps(config, default=str)) | ({"own_poolers": True} if own_poolers else {})
         self._output: MergeOutput | None = None
 
     def run_alone(self) -> None:
