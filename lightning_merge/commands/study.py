@@ -9,6 +9,7 @@ from lightning_merge.reporting import note
 from lightning_merge.settings import require_positive
 from lightning_merge.storage import read_record, write_record, writing
 from lightning_merge.studies.design import known_names, mapping, read_rows, read_sections
+from lightning_merge.studies.step import JOB_FILE
 from lightning_merge.version import VERSION
 
 _STEPS, _RECORD = "steps", "study.json"
@@ -75,11 +76,11 @@ def study(
     _require_study_folder(folder)
 
     from lightning_merge.studies.contest import plan_row
+    from lightning_merge.studies.planner import Planner
     from lightning_merge.studies.report import write_report
     from lightning_merge.studies.results import gather
     from lightning_merge.studies.runner import Runner
     from lightning_merge.studies.schedule import Schedule
-    from lightning_merge.studies.steps import Planner
 
     hardware: dict[str, Any] = {} if devices == 1 else {"devices": devices}
     hardware |= {} if accelerator == "auto" else {"accelerator": accelerator}
@@ -124,6 +125,6 @@ def _require_study_folder(folder: Path) -> None:
     require(not folder.is_file(), f"--out {folder} is a file. Choose a folder.")
     if (folder / _RECORD).exists():
         read_record(folder / _RECORD)  # refuses a later release's
-    elif not any(folder.glob(f"{_STEPS}/*/job.json")):
+    elif not any(folder.glob(f"{_STEPS}/*/{JOB_FILE}")):
         taken = [*folder.glob("report.*"), *folder.glob("figures"), *folder.glob("logs")]
         require(not taken, f"--out {folder} holds other files, which the report might replace. Choose a new folder.")

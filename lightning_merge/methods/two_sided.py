@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_merge.errors import require
 from lightning_merge.methods.base import Merged, Size, Solver
 from lightning_merge.methods.constraints import Constraint, Constraints
-from lightning_merge.methods.linalg import conjugate_gradients, eigenpairs, gram
+from lightning_merge.methods.linalg import add_gram, conjugate_gradients, eigenpairs, gram, inner, mirror
 from lightning_merge.methods.task_vectors import TaskVectors
 from lightning_merge.methods.wudi_direct import WudiDirect
 
@@ -42,50 +42,55 @@ class TwoSided(WudiDirect):
         return max(1, min(self.rank, _MOST_JOINT_RANK // size.experts, size.rows, size.columns))
 
     def solver(self, tasks: TaskVectors) -> Solver:
+        """The change from D is Σ LᵢMᵢRᵢᵀ, so only the small cores Mᵢ are unknown. Their system is a sum over rows."""
         weights = self.weights_for(tasks)
         constraints = Constraints(tasks, weights, start_share=1 / tasks.experts)
         rank = min(self._rank(Size(tasks.experts, *tasks.shape)), max(len(each.matrix) for each in constraints.each))
-        right = torch.zeros(tasks.experts, rank, tasks.shape[1], device=tasks.device)
-        values = right.new_zeros(tasks.experts, rank)
+        right = torch.zeros(tasks.experts, rank, tasks.shape[1], device=tasks.device)  # Rᵢᵀ
+        to_left = right.new_zeros(tasks.experts, rank, 1)  # turns (τᵢRᵢ)ᵀ into Lᵢᵀ
         for expert, each in enumerate(constraints.each):
-            found, vectors = _leading_inputs(each, rank)
-            values[expert, : len(found)], right[expert, : len(found)] = found, vectors
-        solve = self.solver_for(constraints, tasks)
-        merged, left = right.new_empty(tasks.shape), right.new_empty(tasks.experts, tasks.shape[0], rank)
-        loss = {0: 0.0, 1: 0.0}
-        for block in tasks.blocks():
-            rows, first = _rows_of(block, tasks), solve(block)
-            merged[rows], left[:, rows] = first.vector, _outputs(block, right)
-            loss = {step: value + first.curves["loss"][step] for step, value in loss.items()}
-        del solve, constraints
-        self._correct(merged, left, right, values, weights)
-        return lambda block: Merged(
-            merged[_rows_of(block, tasks)], {"loss": loss} if block.first_row == tasks.first_row else {}
-        )
+            values, vectors = _leading_inputs(each, rank)
+            right[expert, : len(values)] = vectors * (values / values[:1]).sqrt()[:, None]
+            to_left[expert, : len(values), 0] = weights[expert].sqrt() / values
+        one_sided = self.solver_for(constraints, tasks)
 
-    def _correct(self, merged: Tensor, left: Tensor, right: Tensor, values: Tensor, weights: Tensor) -> None:
-        """The change is Σ LᵢMᵢRᵢᵀ, so only the small Mᵢ are unknown. `left` comes as UΣ, and `right` as Vᵀ."""
-        experts, rank = values.shape
-        kept = values > 0
-        stress = torch.where(kept, values / values[:, :1], 0).sqrt()
-        misses = left - (merged @ right.flatten(0, 1).T).unflatten(1, (experts, rank)).transpose(0, 1)
-        left = left.mT * (torch.where(kept, stress / values, 0) * weights[:, None].sqrt())[:, :, None]
-        right = right * stress[:, :, None]
-        target = left @ misses * stress[:, None]
-        if not target.any():
-            return
-        # (i, j) holds LᵢᵀLⱼ and RⱼᵀRᵢ.
-        outer, inner = (
-            gram(side.flatten(0, 1).T).view(experts, rank, experts, rank).transpose(1, 2).contiguous()
-            for side in (left, right)
-        )
-        inner = inner.transpose(0, 1).contiguous()
-        diagonal = left.square().sum(2)[:, :, None] * stress.square()[:, None] + self.damping
+        def first_stage(block: TaskVectors) -> tuple[Tensor, Tensor]:
+            return one_sided(block).vector, _outputs(block, right)
+
+        left_gram = right.new_zeros(tasks.experts * rank, tasks.experts * rank)
+        misses = right.new_zeros(tasks.experts, rank, rank)
+        for block in tasks.blocks():
+            start, outputs = last = first_stage(block)
+            left = outputs.mT * to_left
+            add_gram(left_gram, left.flatten(0, 1).T)
+            misses.baddbmm_(left, outputs - (right @ start.T).mT)
+        cores, losses = self._solve_cores(mirror(left_gram), gram(right.flatten(0, 1).T), misses)
+
+        def solve(block: TaskVectors) -> Merged:
+            # A matrix in several blocks does its first stage again, so that it is never in memory whole.
+            start, outputs = last if block.shape == tasks.shape else first_stage(block)
+            vector = start.addmm((cores.mT @ (outputs.mT * to_left)).flatten(0, 1).T, right.flatten(0, 1))
+            return Merged(vector, {"loss": losses} if block.first_row == tasks.first_row else {})
+
+        return solve
+
+    def _solve_cores(self, left_gram: Tensor, right_gram: Tensor, misses: Tensor) -> tuple[Tensor, dict[int, float]]:
+        """The cores, and the loss without and with them. `misses` holds each Lᵢᵀ(τᵢ − D)Rᵢ."""
+        experts, rank, _ = misses.shape
+        lefts = left_gram.view(experts, rank, experts, rank).permute(0, 2, 1, 3).contiguous()  # (i, j): LᵢᵀLⱼ
+        rights = right_gram.view(experts, rank, experts, rank).permute(2, 0, 1, 3).contiguous()  # (i, j): RⱼᵀRᵢ
+        diagonal = left_gram.diagonal().view(experts, rank, 1) * right_gram.diagonal().view(experts, 1, rank)
+
+        def effect(cores: Tensor) -> Tensor:
+            return (lefts @ cores @ rights).sum(1)
+
         steps = max(_STEPS, int(_FREE_FLOPS / (4 * experts**2 * rank**3)))
         cores = conjugate_gradients(
-            lambda cores: (outer @ cores @ inner).sum(1).add_(cores, alpha=self.damping), target, diagonal, steps
+            lambda each: effect(each).add_(each, alpha=self.damping), misses, diagonal + self.damping, steps
         )
-        merged.addmm_((cores.mT @ left).flatten(0, 1).T, right.flatten(0, 1))
+        gained = effect(cores)
+        loss = (misses - gained).square().sum() + self.damping * inner(cores, gained)
+        return cores, {0: float(inner(misses, misses)), 1: float(loss)}
 
     def flops(self, size: Size) -> float:
         experts, rows, columns = size
@@ -94,14 +99,12 @@ class TwoSided(WudiDirect):
         return super().flops(size) + subspaces + joint**2 * (rows + columns + 4.0 * _STEPS * self._rank(size))
 
     def values_held(self, size: Size, block_rows: int) -> int:
-        experts, rows, columns = size
-        joint = experts * self._rank(size)
-        return super().values_held(size, block_rows) + rows * columns + joint * (2 * columns + 4 * rows + 4 * joint)
-
-
-def _rows_of(block: TaskVectors, tasks: TaskVectors) -> slice:
-    start = block.first_row - tasks.first_row
-    return slice(start, start + block.shape[0])
+        joint, columns = size.experts * self._rank(size), size.columns
+        return (
+            super().values_held(size, block_rows)
+            + 2 * block_rows * columns
+            + joint * (columns + 4 * block_rows + 6 * joint)
+        )
 
 
 def _leading_inputs(constraint: Constraint, rank: int) -> tuple[Tensor, Tensor]:
@@ -122,7 +125,7 @@ def _leading_inputs(constraint: Constraint, rank: int) -> tuple[Tensor, Tensor]:
 
 
 def _outputs(block: TaskVectors, right: Tensor) -> Tensor:
-    """τᵢVᵢ for each expert."""
+    """τᵢRᵢ for each expert."""
     return torch.stack(
         [
             pair[0] @ (pair[1] @ own.T) if pair else block.stacked[expert] @ own.T

@@ -7,8 +7,9 @@ from typing import Any
 
 from lightning_merge.errors import UserError
 from lightning_merge.studies.design import Row, Variant, describe_point
+from lightning_merge.studies.planner import Planner
 from lightning_merge.studies.runner import Runner
-from lightning_merge.studies.steps import Planner, Step
+from lightning_merge.studies.step import Step
 
 
 @dataclass(eq=False)

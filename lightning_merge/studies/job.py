@@ -14,8 +14,7 @@ from lightning_merge.checkpoints.layout import HEADS, MERGE_FILE
 from lightning_merge.checkpoints.residuals import RESIDUALS
 from lightning_merge.reporting import is_first_process
 from lightning_merge.storage import read_json, read_record, write_record
-
-JOB_FILE, RESULT_FILE = "job.json", "result.json"
+from lightning_merge.studies.step import JOB_FILE, RESULT_FILE
 
 
 def run_job(folder: Path) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_merge.studies.contest import Candidate, reported
 from lightning_merge.studies.runner import Runner
 from lightning_merge.studies.schedule import Schedule
-from lightning_merge.studies.steps import Step
+from lightning_merge.studies.step import Step
 
 _MEANS = ("mean_score", "mean_normalized", "worst_normalized")
 

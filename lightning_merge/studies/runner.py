@@ -8,9 +8,8 @@ from typing import Any
 
 from lightning_merge.reporting import note, progress
 from lightning_merge.storage import read_record, write_record
-from lightning_merge.studies.job import JOB_FILE, RESULT_FILE
-from lightning_merge.studies.steps import MODEL, Step
-from lightning_merge.studies.worker import LOG_FILE, Worker
+from lightning_merge.studies.step import JOB_FILE, LOG_FILE, MODEL, RESULT_FILE, Step
+from lightning_merge.studies.worker import Worker
 
 _LOG_TAIL = 4000
 

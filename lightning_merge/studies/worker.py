@@ -18,8 +18,8 @@ from pathlib import Path
 
 from lightning_merge.errors import reported_errors
 from lightning_merge.process import quieten_libraries, tune_process
+from lightning_merge.studies.step import LOG_FILE
 
-LOG_FILE = "log.txt"
 _PROGRAM = [sys.executable, "-m", "lightning_merge.studies.worker"]
 _SLOW_IMPORTS = ("modules.evaluation.evaluator", "modules.serving.text", "modules.merge.run", "studies.job")
 

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from lightning_merge import TaskVectors
+from lightning_merge.methods import build_method
 from lightning_merge.methods.linalg import conjugate_gradients
 from tests.methods import oracles
 from tests.methods.helpers import random_vectors, relative_error, solve
@@ -37,6 +39,19 @@ def test_tasks_that_share_their_inputs_keep_their_own_outputs(seed):
 def test_the_size_of_the_task_vectors_needs_no_tuning(factor):
     vectors = random_vectors((12, 14))
     assert relative_error(solve("two_sided", factor * vectors), factor * solve("two_sided", vectors)) < 5e-4
+
+
+def test_the_logged_loss_is_the_objective():
+    vectors = random_vectors((8, 10))
+    merged = build_method("two_sided").merge(TaskVectors.of(vectors))
+    start = oracles.wudi_direct(vectors, toward=torch.mean).float()
+    left, values, right = torch.linalg.svd(vectors, full_matrices=False)
+    stress = (values / values[:, :1]).sqrt()[:, :, None]
+    for step, vector in enumerate([start, merged.vector]):
+        loss = (stress * left.mT @ (vector - vectors) @ (stress * right).mT).square().sum() + 0.002 * (
+            vector - start
+        ).square().sum()
+        assert merged.curves["loss"][step] == pytest.approx(float(loss), rel=1e-3)
 
 
 def test_conjugate_gradients_solve_a_system_in_as_many_steps_as_unknowns():

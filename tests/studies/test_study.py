@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
 from lightning_merge import UserError, evaluate, load, merge, study
+from lightning_merge.methods import build_method
 from lightning_merge.studies.runner import Runner
 from tests import tiny
 from tests.text.conftest import QUICK
@@ -133,6 +134,9 @@ def test_changed_inputs_are_not_served_from_the_cache(finished, config, experts,
     assert "expert stsb" in pending(finetune=QUICK | {"lr": 1e-3})
     shutil.copytree(experts["sst2"], "sst2")
     assert "0 steps to run" in pending(experts={"sst2": "sst2", "stsb": {}})
+    tiny.edit_json("sst2/config.json", hidden_act="relu")
+    assert "dare (2 of 2)" in pending(experts={"sst2": "sst2", "stsb": {}})
+    shutil.copy(Path(experts["sst2"]) / "config.json", "sst2")
     tiny.rewrite(Path("sst2"), lambda weights: weights | {"classifier.bias": weights["classifier.bias"] + 1})
     plan = pending(experts={"sst2": "sst2", "stsb": {}})
     assert "dare (2 of 2)" in plan and "expert stsb" not in plan
@@ -208,6 +212,7 @@ def test_hparams_hold_each_setting_and_its_score(finished):
         ({"experts": ["sst2", "mnli"]}, "has no train file"),
         ({"experts": {"mine": {"train": "absent.csv", "inputs": ["a"], "labels": ["b"]}}}, "Expert 'mine'.*absent.csv"),
         ({"experts": {"a": "./absent"}}, "does not exist"),
+        ({"rows": {"a": {"merge": {"method": build_method("ties")}}}}, "other processes"),
         ({"keep": ["absent"]}, "Unknown row in keep"),
     ],
 )

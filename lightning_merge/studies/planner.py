@@ -1,4 +1,4 @@
-"""A study's commands, each named by a hash of everything that decides its result."""
+"""Turns a study's options into steps, each named by a hash of everything that decides its result."""
 
 import inspect
 import json
@@ -20,10 +20,10 @@ from lightning_merge.modules.gmerging import coarse_method
 from lightning_merge.modules.launch import build_trainer
 from lightning_merge.settings import build, check_task_name, named_values, typed_options
 from lightning_merge.studies.design import Stages, mapping, overlay
+from lightning_merge.studies.step import MODEL, Step
 from lightning_merge.tasks.catalog import built_in_files, built_in_name, data_root, find_task
 from lightning_merge.tasks.own_tables import file_hash
 
-MODEL = "model"
 _SET_BY_STUDY = {
     "base",
     "experts",
@@ -37,24 +37,8 @@ _SET_BY_STUDY = {
     "trust_remote_code",
 }
 _WITHOUT_EFFECT = {"checkpoint_every", "max_shard_size"}
+_DESCRIPTIONS = ("config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json")
 _OPEN_GROUPS = {"method", "router", "trainer"}
-
-
-@dataclass(eq=False)
-class Step:
-    command: str
-    label: str
-    folder: Path
-    options: dict[str, Any]  # the command's arguments
-    source: "Step | None" = None  # makes the model that this step reads
-
-    @property
-    def model(self) -> Path:
-        return self.folder / MODEL
-
-    @property
-    def chain(self) -> list["Step"]:
-        return [*(self.source.chain if self.source else ()), self]
 
 
 @dataclass
@@ -78,8 +62,12 @@ class Planner:
         return open_checkpoint(resolve_pretrained(self.base, self.data), trust_remote_code=self.trust_remote_code)
 
     @cached_property
-    def _base_hash(self) -> str:
-        return self.origin.digest()
+    def _base_hash(self) -> list[Any]:
+        return self._contents(self.origin)
+
+    def _contents(self, checkpoint: Any) -> list[Any]:
+        described_by = [path for name in _DESCRIPTIONS if (path := checkpoint.source.folder / name).exists()]
+        return [checkpoint.digest(), checkpoint.task, list(map(self._hash, described_by))]
 
     def add_experts(self, experts: Any, shared: Mapping[str, Any]) -> None:
         """An expert is a checkpoint to reuse, or the options with which to train one."""
@@ -99,7 +87,7 @@ class Planner:
                     {name: entry} if name else [entry], self.origin, self.trust_remote_code
                 ).items()
                 self.origin.layout({name: expert})
-                path, identity = expert.source.pinned, [expert.digest(), expert.task]
+                path, identity = expert.source.pinned, self._contents(expert)
                 task = expert.task.get("dataset") if expert.task else name
             else:
                 assert name is not None
@@ -156,18 +144,21 @@ class Planner:
 
     def _checked(self, command: str, options: Mapping[str, Any]) -> dict[str, Any]:
         function = getattr(lightning_merge, command)
+        require(
+            command != "align" or "data" not in options, "For texts from the training splits, give align 'texts: true'."
+        )
         for key in options.keys() & _SET_BY_STUDY:
-            hint = (
-                " For texts from the training splits, write 'texts: true'."
-                if (command, key) == ("align", "data")
-                else ""
-            )
-            raise UserError(f"The study sets {command}'s '{key}' itself. Leave it out.{hint}")
+            raise UserError(f"The study sets {command}'s '{key}' itself. Leave it out.")
+        try:
+            json.dumps(options)
+        except TypeError as error:
+            raise UserError(
+                f"Steps run in other processes, so give text, numbers and import paths: {error}."
+            ) from error
         groups = {key: options[key] for key in options.keys() & _OPEN_GROUPS}
         options = typed_options(function, options, command, untyped=_OPEN_GROUPS)
-        if (
-            command == "gmerge"
-        ):  # spelled out, so that a sweep's row with the default scale shares the default's adapters
+        if command == "gmerge":
+            # Spelled out, so that a sweep's row with the default scale shares the default's adapters.
             method = groups.get("method", {})
             options["method"] = groups["method"] = coarse_method(method, self.origin.network["conv"], len(self.experts))
         if "method" in groups:
