@@ -3,7 +3,8 @@
 title: Merging and aligning five MiniLM experts
 out: out/align-five
 base: sentence-transformers/all-MiniLM-L6-v2
-finetune: {lr: 1.0e-4, max_length: 128, max_train_examples: 14000, trainer: {max_epochs: 1}}
+# Every head starts from the same weights, which is the hard case for a merge.
+finetune: {head_seed: 0, lr: 1.0e-4, max_length: 128, max_train_examples: 14000, trainer: {max_epochs: 1}}
 experts: {cola: {trainer: {max_epochs: 5}}, sst2: {}, mnli: {}, qqp: {}, stsb: {}}
 evaluate: {max_examples: 1000}
 rows:

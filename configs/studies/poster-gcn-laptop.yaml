@@ -2,7 +2,7 @@
 # The same comparison on a CPU: fewer epochs, steps and seeds, and thinner sweeps.
 extends: poster-gcn-paper
 out: out/poster-gcn-laptop
-finetune: {trainer: {max_epochs: 30}}
+finetune: {head_seed: 0, trainer: {max_epochs: 30}}
 experts:
   tox21: {trainer: {max_epochs: 25}}
   toxcast: {trainer: {max_epochs: 25}}

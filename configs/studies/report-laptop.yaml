@@ -3,7 +3,7 @@
 extends: report-paper
 out: out/report-laptop
 base: sentence-transformers/all-MiniLM-L6-v2
-finetune: {lr: 1.0e-4, weight_decay: null, checkpoint_every: null, max_train_examples: 14000, trainer: {max_epochs: 1}}
+finetune: {head_seed: 0, lr: 1.0e-4, weight_decay: null, checkpoint_every: null, max_train_examples: 14000, trainer: {max_epochs: 1}}
 experts: {cola: {trainer: {max_epochs: 5}}}
 merge: {method: {steps: 60, lr: 1.0e-4, weight_lr: 0.05}}
 evaluate: {max_examples: 500}

@@ -34,6 +34,7 @@ def finetune(
     warmup: float | None = None,
     dropout: float | None = None,
     seed: int = 0,
+    head_seed: int | None = None,
     checkpoint_every: int = 500,
     trainer: dict[str, Any] | None = None,
     overwrite: bool = False,
@@ -59,7 +60,8 @@ def finetune(
         weight_decay: By default 0.01 for text and 0 for molecules.
         warmup: Text only: the share of steps over which the learning rate rises. By default 0.06.
         dropout: Molecules only: the dropout rate. By default 0.5.
-        seed: Seeds the new head, the order of rows and dropout. The splits do not depend on it.
+        seed: Seeds the order of rows and dropout. The splits do not depend on it.
+        head_seed: Seeds the new head. By default --seed and the task's name: heads that start alike merge badly.
         checkpoint_every: Steps between the checkpoints that a killed run continues from.
         trainer: Arguments of Lightning's Trainer.
         overwrite: Replace the model at --out, or an unfinished run with other settings.
@@ -70,6 +72,7 @@ def finetune(
     from lightning_merge.checkpoints.merged import describe_input
     from lightning_merge.checkpoints.opening import open_checkpoint
     from lightning_merge.checkpoints.pretrained import resolve_pretrained
+    from lightning_merge.modules.every_task import task_seed
     from lightning_merge.modules.training import TrainingRun
     from lightning_merge.tasks.catalog import data_root, find_task, load_splits
     from lightning_merge.tasks.data_module import ExpertDataModule
@@ -89,7 +92,7 @@ def finetune(
     settings: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     for key in settings.keys() & ({"dropout"} if origin.modality == "text" else {"warmup", "max_length"}):
         raise UserError(f"--{key} does not apply to {origin.modality} models. Leave it out.")
-    torch.manual_seed(seed)
+    torch.manual_seed(task_seed(seed, definition.name) if head_seed is None else head_seed)
     definition = replace(definition, max_length=settings.pop("max_length", None))
     module_class, defaults = _training_setup(origin.modality, trainer)
     module = module_class.from_base(origin, definition, rows, **settings)
@@ -98,6 +101,7 @@ def finetune(
     examples = ExpertDataModule(
         _encode(module, rows, "training"), _encode(module, selection, "selection"), batch_size, seed
     )
+    settings |= {} if head_seed is None else {"head_seed": head_seed}
     record = {
         "base": describe_input(origin, origin.digest()),
         "settings": {**settings, "batch_size": batch_size, "seed": seed, "examples": len(rows)},

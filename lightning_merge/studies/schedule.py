@@ -52,7 +52,7 @@ class Schedule:
             for name, step in self.experts.items():
                 if step in runner.errors:
                     raise UserError(f"Expert '{name}' failed: {runner.errors[step]} The finished experts are kept.")
-            runner.run_all("Rows", self._first_round(names), self._wanted)
+            runner.run_all("Merging and scoring", self._first_round(names), self._wanted)
             runner.run_all("Selected settings", self._second_round(names), self._wanted)
         finally:
             runner.worker.close()

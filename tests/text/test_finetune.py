@@ -149,3 +149,12 @@ def test_robertas_limit_leaves_out_its_reserved_positions():
 def test_training_on_a_gpu_uses_mixed_precision(base, glue):
     finetune("sst2", base, "out", data=glue, **{**QUICK, "trainer": {"max_epochs": 4}})
     assert evaluate("out", data=glue)["mean_score"] > 80
+
+
+def test_each_tasks_head_starts_elsewhere(base, glue):
+    def head(task, out, **options):
+        expert = finetune(task, base, out, data=glue, lr=1e-9, trainer={"max_steps": 1}, **options)
+        return tiny.weights(expert)["classifier.weight"].flatten()
+
+    assert abs(torch.cosine_similarity(head("sst2", "a"), head("cola", "b"), dim=0)) < 0.6
+    torch.testing.assert_close(head("sst2", "c", head_seed=3), head("cola", "d", head_seed=3))
