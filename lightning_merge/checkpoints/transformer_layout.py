@@ -136,7 +136,9 @@ class TransformerLayout(Layout):
         return names
 
     def shared_pooler(self) -> list[str]:
-        names = [name for name in self.shared if self.base.architecture.slots[name].in_pooler]
+        names = [
+            name for name, slot in self.base.architecture.backbone.items() if slot.in_pooler and name in self.shared
+        ]
         return [
             name
             for name in names

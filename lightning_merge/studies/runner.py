@@ -67,6 +67,7 @@ class Runner:
             bar.set_postfix_str(f"{name}: {(_last_lines(log) or [''])[-1][:80]}", refresh=False)
             bar.update(0)
 
+        log.unlink(missing_ok=True)
         status = self.worker.run(step.folder, show_progress)
         self._results.pop(step, None)
         if status == 0 and self.is_ready(step):

@@ -191,3 +191,15 @@ def test_own_poolers_stay_with_their_heads(bert, method, capsys):
             torch.testing.assert_close(tiny.weights(own), tiny.weights(shared) | poolers, rtol=0, atol=0)
         served = load("own")(task, tiny.IDS).logits
         torch.testing.assert_close(served, tiny.load_cleanly(own, "SequenceClassification")(tiny.IDS).logits)
+
+
+@pytest.mark.parametrize("own_poolers", [False, True])
+def test_a_stored_pooler_that_no_class_uses(own_poolers, capsys):
+    """RoBERTa's own checkpoints are like this."""
+    base = tiny.save(tiny.build("roberta", "MaskedLM", **FAMILIES["roberta"][1]), "base")
+    experts = [tiny.save(tiny.expert(base, "SequenceClassification", seed), f"expert{seed}") for seed in (1, 2)]
+    pooler = {"roberta.pooler.dense.weight": torch.eye(16), "roberta.pooler.dense.bias": torch.zeros(16)}
+    tiny.rewrite(base, lambda weights: weights | pooler)
+    merge(base, experts, "out", own_poolers=own_poolers)
+    assert "--own_poolers" not in capsys.readouterr().err
+    assert torch.equal(tiny.weights("out")["pooler.dense.weight"], torch.eye(16))
