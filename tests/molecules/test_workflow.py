@@ -167,7 +167,8 @@ def test_finetune_and_gmerge_on_two_ranks(gnn, assays):
     ]
     tiny.run("finetune", "--base", gnn["base"], "--out", "nitro", *own, *two)
     experts = ["--experts", "nitro", gnn["experts"]["chloro"]]
-    tiny.run("gmerge", "--base", gnn["base"], *experts, "--out", "out", "--steps", 40, "--md_weight", 0.5, *two)
+    adapters = [f"--{key}={value}" for key, value in ADAPTERS.items()]
+    tiny.run("gmerge", "--base", gnn["base"], *experts, "--out", "out", *adapters, "--md_weight", 0.5, *two)
     results = evaluate("out")
     assert results["tasks"]["nitro"]["expert_score"] > 75 and results["mean_normalized"] > 90
 
