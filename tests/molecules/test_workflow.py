@@ -96,7 +96,8 @@ def test_adapters_recover_what_the_coarse_merge_loses(gnn, gmerged):
 def test_each_loss_works_alone(gnn, off):
     gmerge(**gnn, out="out", **ADAPTERS, **{f"{off}_weight": 0})
     curve = tiny.scalars("out/logs")["twd/chloro" if off == "md" else "md/chloro"]
-    assert curve[-1] < curve[0]
+    frozen = curve[len(curve) * 2 // 5 :]  # the loss jumps when the statistics are frozen
+    assert frozen[-1] < 0.8 * frozen[0]
     assert bool(adapter("out", "chloro")["up"][-1].any()) == (off != "md")  # only MD reaches the pooled adapter
 
 

@@ -60,6 +60,8 @@ def test_every_study_passes_its_checks(name, stand_ins):
 def test_a_paper_scale_study_runs_a_few_steps(name, stand_ins):
     options = shorten(on_stand_ins(name, stand_ins))
     options["finetune"] = (options["finetune"] or {}) | {"trainer": {"max_steps": 2}}
+    if "max_length" in options["finetune"]:
+        options["finetune"]["max_length"] = 32
     if options["merge"]:
         options["merge"]["method"]["steps"] = 2
     results = study(**options | {"seeds": [0]})
