@@ -71,7 +71,7 @@ def movement(lines: Sequence[Line]) -> Any:
     points = []
     for index, line in enumerate(lines):
         place = line.variant["model"]["weight_movement"], _value(line.test, "mean_normalized")
-        points.append(axes.scatter(*place, marker="os^Dv"[index % 5], alpha=0.8))
+        points.append(axes.scatter(*place, marker="os^DvPX"[index % 7], alpha=0.8))
     axes.set(xlabel="weight movement (standard deviation over tasks)", ylabel=f"mean {_KEPT}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
