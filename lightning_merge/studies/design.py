@@ -11,6 +11,7 @@ from lightning_merge.methods import method_settings
 
 STAGES = ("merge", "gmerge", "align", "evaluate")
 MOST_TRIALS = 2000
+MEANS = ("mean_score", "mean_normalized", "worst_normalized")  # the scores that sum up a model
 _ROW_KEYS = (*STAGES, "grid", "select", "seeds", "published")
 
 Stages = dict[str, dict[str, Any]]  # command → its options

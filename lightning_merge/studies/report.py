@@ -10,13 +10,13 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_merge.storage import staged_file
+from lightning_merge.studies.design import MEANS
 from lightning_merge.studies.outline import Chart, outline
 from lightning_merge.studies.pages import Part, Picture, html_page, markdown_page
 from lightning_merge.studies.tables import Line, all_lines
 from lightning_merge.tasks.output_table import csv_writer
 
 _PAGE_DPI = 96
-_MEANS = ("mean_score", "mean_normalized", "worst_normalized")
 _COSTS = ("seconds", "processor_seconds", "memory", "gpu_memory")
 _SIZES = ("needs", "shared_parameters", "task_parameters", "task_bytes", "weight_movement")
 
@@ -62,7 +62,7 @@ def _splits(line: Line) -> list[str | None]:
 def _flatten(line: Line, split: str | None, tasks: list[str]) -> dict[str, Any]:
     scores = line.variant[split] if split else {"seeds": [], "spread": {}, "tasks": {}}
     record: dict[str, Any] = {"row": line.name, "variant": line.label, "split": split, "seeds": len(scores["seeds"])}
-    for key in _MEANS:
+    for key in MEANS:
         record |= {key: scores.get(key), f"{key}_spread": scores["spread"].get(key)}
     for key in ("score", "normalized"):
         record |= {f"{task}/{key}": scores["tasks"].get(task, {}).get(key) for task in tasks}
@@ -76,7 +76,7 @@ def _write_hparams(folder: Path, results: Mapping[str, Any]) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     lines = [line for line in all_lines(results) if line.test or line.variant["selection"]]
     keys = dict.fromkeys((key for line in lines for key in line.variant["settings"]), "")
-    names = [(split, key) for split in ("test", "selection") for key in _MEANS]
+    names = [(split, key) for split in ("test", "selection") for key in MEANS]
     for index, line in enumerate(lines):
         settings = {key: str(value) for key, value in line.variant["settings"].items()}
         metrics = {f"{split}/{key}": (line.variant[split] or {}).get(key) for split, key in names}

@@ -6,11 +6,10 @@ from statistics import fmean, stdev
 from typing import Any
 
 from lightning_merge.studies.contest import Candidate, reported
+from lightning_merge.studies.design import MEANS
 from lightning_merge.studies.runner import Runner
 from lightning_merge.studies.schedule import Schedule
 from lightning_merge.studies.step import Step
-
-_MEANS = ("mean_score", "mean_normalized", "worst_normalized")
 
 
 def gather(schedule: Schedule, experts: Sequence[str], folder: Path) -> dict[str, Any]:
@@ -59,8 +58,8 @@ def _scores(runner: Runner, steps: Sequence[Step]) -> dict[str, Any] | None:
         | {key: _over_seeds([run["tasks"][name][key] for run in runs]) for key in ("score", "normalized")}
         for name, first in runs[0]["tasks"].items()
     }
-    means = {key: _over_seeds([run[key] for run in runs]) for key in _MEANS}
-    spread = {key: _over_seeds([run[key] for run in runs], stdev) if runs[1:] else None for key in _MEANS}
+    means = {key: _over_seeds([run[key] for run in runs]) for key in MEANS}
+    spread = {key: _over_seeds([run[key] for run in runs], stdev) if runs[1:] else None for key in MEANS}
     return {"tasks": tasks, **means, "spread": spread, "seeds": runs}
 
 

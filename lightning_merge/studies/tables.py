@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lightning_merge.reporting import format_bytes
-from lightning_merge.studies.design import describe_point
+from lightning_merge.studies.design import MEANS, describe_point
 from lightning_merge.tasks.metrics import LOWER_IS_BETTER
 
 
@@ -62,7 +62,7 @@ def score_table(lines: Sequence[Line]) -> Table:
     rows = [experts + [""] * (len(header) - len(experts))]
     for line in lines:
         cells = [line.label, *(number(line.test["tasks"].get(name, {}).get("score")) for name in tasks)]
-        cells += [_with_spread(line.test, key) for key in ("mean_score", "mean_normalized", "worst_normalized")]
+        cells += [_with_spread(line.test, key) for key in MEANS]
         cells += [number(line.variant["model"]["weight_movement"], 4)] * moving
         rows.append(cells + [str(line.row["published"].get(key, "")).replace("-", "−") for key in published])
     marked = next((index for index, line in enumerate(lines, 1) if line.variant["recommended"]), None)
