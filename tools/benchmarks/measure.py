@@ -8,6 +8,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LIGHTNING_MERGE = [sys.executable, "-m", "lightning_merge"]
 
 # A child's peak memory starts at its parent's, so a small process in between does the measuring.
@@ -30,10 +33,16 @@ def seconds(work: Callable[[], object], repeats: int = 3, warm_up: bool = True) 
         work()
     times = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = _now()
         work()
-        times.append(time.perf_counter() - start)
+        times.append(_now() - start)
     return statistics.median(times)
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def command_cost(command: Sequence[object], env: Mapping[str, str] | None = None) -> Cost:

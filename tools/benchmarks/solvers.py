@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.measure import seconds
+from benchmarks.measure import DEVICE, seconds
 from lightning_merge import TaskVectors
 from lightning_merge.methods import build_method
 from lightning_merge.reporting import print_table
@@ -15,7 +15,7 @@ STEPS = 300
 
 
 def random_vectors(experts: int, shape: tuple[int, int]) -> torch.Tensor:
-    return torch.randn(experts, *shape, generator=torch.Generator().manual_seed(0)) * 1e-3
+    return torch.randn(experts, *shape, generator=torch.Generator().manual_seed(0)).to(DEVICE) * 1e-3
 
 
 def solver_seconds(method: str | dict, vectors: torch.Tensor, repeats: int = 3) -> float:
