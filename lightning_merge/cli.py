@@ -135,7 +135,7 @@ def _gather(function: Callable[..., Any], options: dict[str, list[str]]) -> dict
             if key == "seeds" and type(value) is int:
                 raise UserError(f"seeds in {name} must be a list, as in [0, 1, 2].")
             if type(value) in (int, float):
-                value = str(value)  # typed by the parser, as on the command line: a folder may be called 2024
+                value = str(value)  # typed by the parser, as on the command line
             config[key] = [value] if key in _LISTS and isinstance(value, str) else value
     # Groups first, so that --method.steps counts wherever --method stands.
     for key, values in sorted(options.items(), key=lambda option: "." in option[0]):
@@ -146,7 +146,7 @@ def _gather(function: Callable[..., Any], options: dict[str, list[str]]) -> dict
             values = ["true"]
         require(values, f"--{key} needs a value.")
         if group in _OPEN_GROUPS:
-            parsed = [parse_yaml(value, f"--{key}") for value in values]
+            parsed = [parse_yaml(value, f"--{key}", key) for value in values]
             _set_in_group(config, key, parsed[0] if len(parsed) == 1 else parsed)
         else:
             require(key in _LISTS or len(values) == 1, f"--{key} takes one value, not {values}. Quote any spaces.")

@@ -7,6 +7,7 @@ import logging
 import os
 import platform
 import sys
+import threading
 import warnings
 from typing import Any
 
@@ -53,3 +54,6 @@ def quieten_libraries() -> None:
             show_others(message, category, *details, **more)
 
     warnings.showwarning = show
+    report_others = threading.excepthook
+    # TensorBoard's writer thread prints a failed write, which it then raises again in the main thread.
+    threading.excepthook = lambda failure: None if issubclass(failure.exc_type, OSError) else report_others(failure)

@@ -17,6 +17,7 @@ ALL_ROWS = slice(None)
 
 class Role(StrEnum):
     LINEAR = "linear"
+    STACK = "stack"  # linear weights along the first axis, as in a mixture of experts
     EMBEDDING = "embedding"
     NORM = "norm"
     BIAS = "bias"
@@ -35,6 +36,7 @@ class TensorSpec:
     role: Role
     head: bool = False
     transposed: bool = False  # a linear weight stored as (in, out)
+    slices_transposed: bool = False  # a stack stored as (count, in, out)
     tied_to: str | None = None
     per_token: bool = False  # one row for each entry of the vocabulary
 
@@ -46,9 +48,22 @@ class TensorSpec:
     def rows(self) -> int:
         return self.shape[0] if self.shape else 1
 
+    @property
+    def is_parameter(self) -> bool:
+        return self.role not in (Role.BUFFER, Role.VARIANCE)
+
+    @property
+    def one_slice(self) -> TensorSpec:
+        """One linear weight of a stack."""
+        return TensorSpec(self.name, self.shape[1:], self.dtype, Role.LINEAR, transposed=self.slices_transposed)
+
+    @property
+    def block_rows(self) -> int:
+        """How many stored rows are small enough to hold at no cost."""
+        return max(1, BLOCK_VALUES * self.rows // max(1, self.size))
+
     def row_blocks(self) -> Iterator[slice]:
-        """Runs of stored rows that are small enough to hold at no cost."""
-        return row_blocks(self.rows, max(1, BLOCK_VALUES * self.rows // max(1, self.size)))
+        return row_blocks(self.rows, self.block_rows)
 
 
 def row_blocks(rows: int, block_rows: int) -> Iterator[slice]:

@@ -2,29 +2,34 @@
 
 import copy
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Transpose, WeightConverter, rename_source_key, revert_weight_conversion
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
+from lightning_merge.checkpoints.fused import FusedTensors
 from lightning_merge.checkpoints.roles import role_in
 from lightning_merge.errors import UserError, first_line, require
 from lightning_merge.specs import Role, TensorSpec
 from lightning_merge.storage import read_json
 
+# What torch.compile, DDP, FSDP and activation checkpointing add to a model's keys.
+_WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+
 
 def read_config(folder: Path, trust_remote_code: bool) -> PreTrainedConfig:
     path = folder / "config.json"
     raw = read_json(path)
-    require(not raw.get("quantization_config"), f"{path} describes quantized weights. Use the unquantized checkpoint.")
     require(
         trust_remote_code or raw.get("model_type") in CONFIG_MAPPING or "auto_map" not in raw,
         f"{folder} needs its own Python code to open. Read that code, then pass --trust_remote_code to run it.",
@@ -80,9 +85,24 @@ class KeyScheme:
         return key if renamed not in self._state and key in self._state else renamed
 
     def find(self, key: str) -> str | None:
+        return next((name for name in self._spellings(key) if name in self._saved_keys), None)
+
+    def _spellings(self, key: str) -> Iterator[str]:
         prefix = f"{self.model.base_model_prefix}."
-        candidates = map(self._rename, (key, prefix + key, key.removeprefix(prefix)))
-        return next((name for name in candidates if name in self._saved_keys), None)
+        for each in dict.fromkeys([key, _WRAPPERS.sub("", _WRAPPERS.sub("", key))]):
+            yield from map(self._rename, (each, prefix + each, each.removeprefix(prefix)))
+
+    @property
+    def fused(self) -> dict[str, Tensor]:
+        """The tensors that exist only in memory, because save_pretrained splits or joins them."""
+        return {name: value for name, value in self._state.items() if name not in self._saved_keys}
+
+    def find_fused(self, key: str) -> str | None:
+        return next((name for name in self._spellings(key) if name in self._state), None)
+
+    def unfuse(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Fused tensors as the pieces that save_pretrained writes."""
+        return {self._rename(key): value for key, value in revert_weight_conversion(self.model, dict(tensors)).items()}
 
     def slots(self) -> dict[str, Slot]:
         model = self.model
@@ -102,14 +122,15 @@ class KeyScheme:
             value, saved = self._state.get(target), self._saved[key]
             owner = owners.get(id(value), target)
             role, transposed = _role(model, owner, saved.ndim) if value is not None else (Role.OTHER, False)
-            if name != target and role is Role.LINEAR:
-                transposed ^= self._is_transposed(name)
+            if role in (Role.LINEAR, Role.STACK) and (name != target or saved.shape != value.shape):
+                transposed ^= self.is_transposed(name)
             spec = TensorSpec(
                 name,
                 tuple(saved.shape),
                 saved.dtype,
                 role,
-                transposed=transposed,
+                transposed=transposed and role is Role.LINEAR,
+                slices_transposed=transposed and role is Role.STACK,
                 tied_to=owner if owner != target else None,
                 per_token=id(value) in per_token,
             )
@@ -117,7 +138,7 @@ class KeyScheme:
             slots[name] = Slot(spec, key, may_lack, id(value) in pooling)
         return slots
 
-    def _is_transposed(self, name: str) -> bool:
+    def is_transposed(self, name: str) -> bool:
         converters = (each for each in self._converters if each.rename_source_key(name)[1] is not None)
         return any(isinstance(step, Transpose) for each in converters for step in each.operations)
 
@@ -140,10 +161,12 @@ class Architecture:
                 f"transformers cannot build the model in {config.name_or_path}: {first_line(error)}"
             ) from error
         self.model = backbone if model is None else model
+        self._modules = dict(self.model.named_modules())
         self.backbone_class = type(backbone)
+        self.class_name = type(self.model).__name__  # remote code gives each folder a class object of its own
         self._prefix = f"{backbone.base_model_prefix or 'backbone'}."
         self._bare = KeyScheme(backbone)
-        self._own = self._bare if type(self.model) is type(backbone) else KeyScheme(self.model)
+        self._own = self._bare if self.class_name == type(backbone).__name__ else KeyScheme(self.model)
         self.backbone = self._canonical(self._bare)
         self.slots = self._canonical(self._own)
 
@@ -171,6 +194,42 @@ class Architecture:
                 return self._name(scheme, name)[0]
         return None
 
+    def find_in_language_model(self, key: str) -> str | None:
+        """The canonical name, in a multimodal model, of a key that a text-only model has."""
+        return next(filter(None, map(self.find, self.language_model_keys(key))), None)
+
+    def language_model_keys(self, key: str) -> list[str]:
+        if self.config.get_text_config() is self.config:
+            return []
+        paths = {id(module): path for path, module in self._modules.items()}
+        decoder, output = paths.get(id(self.model.get_decoder())), paths.get(id(self.model.get_output_embeddings()))
+        first, _, rest = _WRAPPERS.sub("", key).partition(".")
+        if first == "lm_head":
+            return [f"{output}.{rest}"] if output else []
+        return [f"{decoder}.{rest}", f"{decoder}.{first}.{rest}"] if decoder else []
+
+    @cached_property
+    def fused(self) -> FusedTensors:
+        return FusedTensors(self._own, lambda name: self._name(self._own, name)[0])
+
+    def _module(self, key: str) -> nn.Module | None:
+        spellings = (_WRAPPERS.sub("", key), f"{self.model.base_model_prefix}.{key}", *self.language_model_keys(key))
+        return next((self._modules[name] for name in spellings if name in self._modules), None)
+
+    def parameters_of(self, module: str) -> list[str]:
+        found = self._module(module)
+        return [] if found is None else [name for name, _ in found.named_parameters(recurse=False)]
+
+    def says_transposed(self, module: str) -> bool:
+        return bool(getattr(self._module(module), "is_transposed", False))
+
+    def knows(self, key: str) -> bool:
+        return self.find(key) is not None or self.is_stale(key) or self.fused.find(key) is not None
+
+    def may_be_turned(self, key: str) -> bool:
+        """Whether from_pretrained takes this stack with its last two axes either way round."""
+        return self._own.is_transposed(key)
+
     def is_stale(self, key: str) -> bool:
         """Whether from_pretrained drops this key without a word."""
         rebuilt = {name.rpartition(".")[2] for name, _ in self.model.named_buffers()}
@@ -196,6 +255,18 @@ def _role(model: nn.Module, name: str, stored_axes: int) -> tuple[Role, bool]:
     role = role_in(module, leaf)
     if isinstance(module, Conv1D) and leaf == "weight":
         return Role.LINEAR, True
-    if role is Role.OTHER and stored_axes == 2 and getattr(module, leaf).ndim == 3:
-        return Role.LINEAR, False  # one of a stack of linear layers
-    return role, False
+    value = getattr(module, leaf)
+    if role is not Role.OTHER or value.ndim != 3 or isinstance(module, nn.Conv1d | nn.ConvTranspose1d):
+        return role, False
+    if stored_axes == 2:
+        return Role.LINEAR, False  # one of a stack, which is stored in pieces
+    is_stack = len(value) in (getattr(module, count, None) for count in ("num_experts", "num_local_experts"))
+    return (Role.STACK, _stacks_inputs_first(module)) if is_stack and min(value.shape[1:]) > 1 else (role, False)
+
+
+def _stacks_inputs_first(module: nn.Module) -> bool:
+    """Whether a mixture's weights are (count, in, out). If it does not say, its first projection shows: that takes a state."""
+    if hasattr(module, "is_transposed"):
+        return bool(module.is_transposed)
+    first = next(value for value in module.parameters() if value.ndim == 3)
+    return first.shape[1] == getattr(module, "hidden_size", None)

@@ -1,7 +1,9 @@
 """The one interface behind which every kind of checkpoint looks the same."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 
 TASK_FILE = "task.json"
 
+_LARGEST_WEIGHT = 1e15  # beyond it, a sum of squares overflows float32
+
 
 class Checkpoint(ABC):
     """Tensors by canonical name, read on demand."""
@@ -26,6 +30,7 @@ class Checkpoint(ABC):
     # ‖expert − base‖ / ‖base‖ beyond which an expert probably has another base.
     usual_distance = 0.3
     modality: Literal["text", "molecule"] = "text"
+    needs_base = False  # whether it takes its config or some tensors from the base
 
     def __init__(self, source: Source, weights: Weights) -> None:
         self.source, self.weights = source, weights
@@ -40,12 +45,19 @@ class Checkpoint(ABC):
     def __str__(self) -> str:
         return self.source.label
 
+    def files(self) -> list[Path]:
+        """What an output must not replace: the weights, and whatever lies beside them, such as the tokenizer."""
+        folder = self.source.folder
+        beside = [path for path in folder.iterdir() if not path.is_dir()] if self.source.is_folder else []
+        return [self.source.weights, *{stored.file.path for stored in self.weights.tensors.values()}, *beside]
+
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
         """A new tensor in the stored dtype and orientation."""
         return self.weights.read(self.keys[name], rows)
 
     def prefetch(self, name: str) -> None:
-        self.weights.prefetch(self.keys[name])
+        if name in self.keys:
+            self.weights.prefetch(self.keys[name])
 
     def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
         """(up, down) if this tensor is the base's plus up @ down, as (out, in)."""
@@ -62,11 +74,11 @@ class Checkpoint(ABC):
     def scan(self, name: str, owner: str) -> int:
         """A hash of one tensor, which must be finite. A checkpoint's hashes add up to its `digest`."""
         digest = xxhash.xxh3_128(name.encode())
+        limit = _LARGEST_WEIGHT if self.specs[name].is_parameter else math.inf
         for part in self.parts(name):
-            if not is_finite(part):
-                raise UserError(
-                    f"{owner} ({self}) has NaN or infinity in {name}. Use a checkpoint from before it diverged."
-                )
+            if not (size := magnitude(part)) < limit:
+                found = f"a weight of {size:.0e}" if math.isfinite(size) else "NaN or infinity"
+                raise UserError(f"{owner} ({self}) has {found} in {name}. Use a checkpoint from before it diverged.")
             digest.update(as_bytes(part))
         return digest.intdigest()
 
@@ -82,7 +94,12 @@ def format_digest(total: int) -> str:
     return f"xxh3:{total % (1 << 128):032x}"
 
 
-def is_finite(tensor: Tensor) -> bool:
+def magnitude(tensor: Tensor) -> float:
+    """The largest absolute value, or NaN if there is one."""
     if not tensor.is_floating_point() or tensor.numel() == 0:
-        return True
-    return bool(torch.stack(torch.aminmax(tensor)).isfinite().all())
+        return 0.0
+    return float(torch.stack(torch.aminmax(tensor)).abs().max())
+
+
+def files_of(checkpoints: Iterable[Checkpoint | None]) -> list[Path]:
+    return [path for each in checkpoints if each is not None for path in each.files()]

@@ -46,7 +46,8 @@ class GnnCheckpoint(Checkpoint):
     def __init__(self, source: Source, weights: Weights) -> None:
         super().__init__(source, weights)
         config = source.folder / "config.json"
-        if config.exists() and read_json(config).get("model_type") == MODEL_TYPE:
+        is_ours = config.exists() and read_json(config).get("model_type") == MODEL_TYPE
+        if is_ours:
             read_record(config)  # refuses a later format
         self.keys = {_canonical(key): key for key in weights.tensors}
         stored = {name: weights.tensors[key] for name, key in self.keys.items()}
@@ -73,6 +74,18 @@ class GnnCheckpoint(Checkpoint):
             path, _, leaf = name.rpartition(".")
             role = role_in(model.get_submodule(path), leaf)
             self.specs[name] = TensorSpec(name, shape, stored[name].dtype, role, head=path == "head")
+        require(
+            self.network["conv"] != "gcn" or is_ours or not self._is_graphsage(),
+            f"{self} is a GraphSAGE, whose keys are a GCN's but whose layers differ. Only GIN and GCN can be run and merged.",
+        )
+
+    def _is_graphsage(self) -> bool:
+        """Its layers give unit vectors, so the second moments that its batch norms record add up to one."""
+        moments = [
+            (self.read(f"batch_norms.{layer}.running_var") + self.read(f"batch_norms.{layer}.running_mean") ** 2).sum()
+            for layer in range(self.network["layers"])
+        ]
+        return "graphsage" in self.source.weights.name.lower() or all(abs(float(each) - 1) < 0.05 for each in moments)
 
     def layout(self, experts: Mapping[str, Checkpoint]) -> Layout:
         return GnnLayout(self, experts)

@@ -23,6 +23,11 @@ class Layout(ABC):
         self.keys: dict[str, str] = {}  # canonical name → key in the merged file
         self.heads: dict[str, list[str]] = {}  # task → canonical names
 
+    @property
+    def is_generative(self) -> bool:
+        """Whether all tasks write text through one shared head."""
+        return False
+
     def shared_pooler(self) -> list[str]:
         """The tensors of a pooler that every task's own classifier reads, and that none keeps for itself."""
         return []

@@ -14,9 +14,11 @@ from lightning_merge.checkpoints.layout import HEAD_FILE, HEADS, MERGE_FILE
 from lightning_merge.checkpoints.model_card import model_card
 from lightning_merge.checkpoints.opening import open_checkpoint
 from lightning_merge.checkpoints.residuals import read_residual, task_weight
-from lightning_merge.checkpoints.source import find_source
+from lightning_merge.checkpoints.side_files import copy_files, has_vocabulary, patch_tokenizer, tokenizer_files
+from lightning_merge.checkpoints.source import Source, find_source
 from lightning_merge.checkpoints.tensor_files import ADAPTER_NAMES, Weights
 from lightning_merge.errors import UserError, require, unknown
+from lightning_merge.ownership import is_scores_file
 from lightning_merge.settings import check_task_name
 from lightning_merge.specs import Role, TensorSpec
 from lightning_merge.storage import read_record, write_record
@@ -30,7 +32,8 @@ def is_merged(path: str | Path) -> bool:
 
 
 def describe_input(checkpoint: Checkpoint, digest: str) -> dict[str, Any]:
-    return {"source": checkpoint.source.label, "revision": checkpoint.source.revision, "hash": digest}
+    described = {"source": checkpoint.source.label, "revision": checkpoint.source.revision, "hash": digest}
+    return described | ({"needs_base": True} if checkpoint.needs_base else {})
 
 
 def write_head(folder: Path, task: str, expert: Checkpoint, names: Iterable[str]) -> None:
@@ -60,6 +63,17 @@ class MergedFolder:
         """Whether the residuals are mixed for each input, rather than chosen by task."""
         return self.record["config"]["method"]["name"] == "twin"
 
+    def files(self) -> list[Path]:
+        return list(self.path.rglob("*"))
+
+    def own_files(self) -> dict[str, Path]:
+        """The model's files by their names in its folder, without scores, which would not describe a changed copy."""
+        paths = [
+            path for path in self.files() if path.is_file() and not (path.suffix == ".json" and is_scores_file(path))
+        ]
+        names = (path.relative_to(self.path).as_posix() for path in paths)
+        return {name: self.path / name for name in names if not name.startswith(".")}
+
     def head(self, task: str) -> "Head":
         if task not in self.tasks:
             raise unknown("task", task, self.tasks)
@@ -68,11 +82,14 @@ class MergedFolder:
     def open_base(self, moved_to: str | None = None) -> Checkpoint:
         return self._open_input(self.record["base"], moved_to, None)
 
+    def find_expert(self, task: str, moved_to: str | None = None) -> Source:
+        return find_source(moved_to or _reference(self.record["experts"][task]))
+
     def open_expert(self, task: str, moved_to: str | None = None, base_moved_to: str | None = None) -> Checkpoint:
         """The very expert that was merged."""
         entry = self.record["experts"][task]
-        is_adapter = find_source(moved_to or _reference(entry)).weights.name in ADAPTER_NAMES
-        return self._open_input(entry, moved_to, self.open_base(base_moved_to) if is_adapter else None)
+        needs_base = self.find_expert(task, moved_to).weights.name in ADAPTER_NAMES or entry.get("needs_base")
+        return self._open_input(entry, moved_to, self.open_base(base_moved_to) if needs_base else None)
 
     def _open_input(self, entry: Mapping[str, Any], moved_to: str | None, base: Checkpoint | None) -> Checkpoint:
         checkpoint = open_checkpoint(moved_to or _reference(entry), base, self.trust_remote_code)
@@ -111,6 +128,15 @@ class Head:
 
         own = load_tokenizer(self.folder, self.merged.trust_remote_code)
         return own if own is not None else getattr(self.merged.backbone, "tokenizer", None)
+
+    def write_side_files(self, folder: Path) -> None:
+        """Everything but the weights that this task's own model needs."""
+        shared = {"config.json": self.merged.path / "config.json"}
+        shared |= {} if has_vocabulary(self.folder) else tokenizer_files(self.merged.path)
+        own = {path.relative_to(self.folder).as_posix(): path for path in self.folder.rglob("*") if path.is_file()}
+        copy_files({name: path for name, path in (shared | own).items() if name != HEAD_FILE}, folder)
+        if self.task and self.task.get("max_length") and has_vocabulary(folder):
+            patch_tokenizer(folder, {"model_max_length": self.task["max_length"]})
 
     def specs(self) -> dict[str, TensorSpec]:
         """The tensors of this task's own model, by the keys that it would be saved with."""

@@ -27,11 +27,14 @@ def _number(value: float | None) -> str:
 def model_card(record: Mapping[str, Any]) -> str:
     experts, method = record["experts"], record["config"]["method"]
     front: dict[str, Any] = {"tags": ["merge", "lightning_merge"]}
-    if on_hub := [entry["source"] for entry in (record["base"], *experts.values()) if entry["revision"]]:
+    if on_hub := [
+        "/".join(entry["source"].split("/")[:2]) for entry in (record["base"], *experts.values()) if entry["revision"]
+    ]:
         front |= {"base_model": on_hub, "base_model_relation": "merge"}
     interference = record["diagnostics"]["interference"]
+    left_out = record["diagnostics"].get("left_out", {})
     rows = [
-        f"| {markdown_text(task)} | {_origin(entry)} | {_number(entry['distance'])} | "
+        f"| {markdown_text(task)} | {_origin(entry)} | {_number(entry['distance'])} | {_number(left_out.get(task))} | "
         + " | ".join(
             f"{interference[task][stage]:.3f}" if task in interference else "" for stage in ("before", "after")
         )
@@ -50,8 +53,8 @@ One backbone for {len(experts)} task{"s" * (len(experts) > 1)}, merged over {_or
 {markdown_text(method["name"])} with lightning_merge {record["versions"]["lightning_merge"]}.
 It was made with {record["needs"]}, and stores {record["stores"]} per task.
 
-| task | expert | distance from the base | interference of a plain sum | interference of this model |
-| --- | --- | ---: | ---: | ---: |
+| task | expert | distance from the base | share of its change left out | interference of a plain sum | interference of this model |
+| --- | --- | ---: | ---: | ---: | ---: |
 {table}
 
 Interference is 0 where a layer acts as the expert's does, and 1 where it is as far off as the base's. It is estimated

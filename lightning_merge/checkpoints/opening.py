@@ -5,7 +5,9 @@ from pathlib import Path
 
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.gnn import GnnCheckpoint, is_gnn
+from lightning_merge.checkpoints.layout import HEADS, MERGE_FILE
 from lightning_merge.checkpoints.pretrained import resolve_pretrained
+from lightning_merge.checkpoints.residuals import RESIDUALS
 from lightning_merge.checkpoints.source import find_source
 from lightning_merge.checkpoints.tensor_files import ADAPTER_NAMES, Weights
 from lightning_merge.errors import UserError, require, warn
@@ -23,16 +25,30 @@ def open_checkpoint(
         return GnnCheckpoint(source, weights)
 
     from lightning_merge.checkpoints.lora import LoraCheckpoint
+    from lightning_merge.checkpoints.text_only import TextOnlyCheckpoint, is_text_only
     from lightning_merge.checkpoints.transformer import TransformerCheckpoint
 
     text_base = base if isinstance(base, TransformerCheckpoint) else None
     if source.weights.name not in ADAPTER_NAMES:
-        return TransformerCheckpoint(source, weights, trust_remote_code, text_base)
+        full = TransformerCheckpoint(source, weights, trust_remote_code, text_base)
+        return TextOnlyCheckpoint(full, text_base) if text_base and is_text_only(full, text_base) else full
     if text_base is None:
         raise UserError(
             f"{reference} is a LoRA adapter, and a full model is needed here. Give it to merge as an expert."
         )
     return LoraCheckpoint(source, weights, text_base)
+
+
+def require_single_model(checkpoint: Checkpoint) -> None:
+    """As an input, a merged model would be only its backbone: what it keeps for each task would vanish."""
+    folder = checkpoint.source.folder
+    if checkpoint.source.is_folder and (folder / MERGE_FILE).exists():
+        own = [path for path in folder.glob(f"{HEADS}/*/*.safetensors") if Weights(path).tensors]
+        require(
+            not own and not (folder / RESIDUALS).exists(),
+            f"{checkpoint} is a merged model, and its tasks' heads would be lost. Merge its experts again with the new ones, "
+            f"export one of its tasks and give that, or give {checkpoint.source.weights} to use only its backbone.",
+        )
 
 
 def split_names(entries: Experts) -> list[tuple[str | None, str]]:
@@ -52,6 +68,7 @@ def open_experts(experts: Experts, base: Checkpoint | None, trust_remote_code: b
     opened: dict[str, Checkpoint] = {}
     for name, reference in split_names(experts):
         expert = open_checkpoint(reference, base, trust_remote_code)
+        require_single_model(expert)
         name = check_task_name(name or (expert.task or {}).get("name") or expert.source.default_name)
         for other_name, other in opened.items():
             # Names that differ only in case would share a folder on macOS and Windows.

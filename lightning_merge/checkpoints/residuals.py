@@ -1,13 +1,15 @@
 """What EMR-Merging and Twin-Merging keep beside the backbone: one small file for each tensor."""
 
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import Tensor
 
+from lightning_merge.checkpoints.writer import WeightWriter
 from lightning_merge.errors import require
 from lightning_merge.specs import Role, TensorSpec
 
@@ -15,12 +17,30 @@ RESIDUALS = "residuals"
 ROUTER_FILE = "router.safetensors"
 
 
-def write_residual(folder: Path, name: str, tensors: Mapping[str, Tensor]) -> None:
-    (folder / RESIDUALS).mkdir(exist_ok=True)
-    with (folder / RESIDUALS / f"{name}.safetensors").open("wb") as handle:
-        handle.write(save({key: value.cpu().contiguous() for key, value in tensors.items()}))
-        handle.flush()
-        os.fsync(handle.fileno())  # the journal has no checksum for it
+class ResidualWriter:
+    """Writes one tensor's file as its blocks of rows are merged, so that it is never in memory whole."""
+
+    def __init__(
+        self, folder: Path, name: str, rows: int, first_block: Mapping[str, Tensor], constants: Mapping[str, Tensor]
+    ) -> None:
+        shapes = {key: (rows, *part.shape[1:]) for key, part in first_block.items()}
+        specs = {
+            key: TensorSpec(key, shapes.get(key, tuple(value.shape)), value.dtype, Role.OTHER)
+            for key, value in {**first_block, **constants}.items()
+        }
+        self._path = folder / RESIDUALS / f"{name}.safetensors"
+        self._writer = WeightWriter(self._path.parent, specs, sys.maxsize, stem=name)
+        self._writer.create()
+        self._written = dict.fromkeys(specs, 0)
+        self.append(constants)
+
+    def append(self, parts: Mapping[str, Tensor]) -> None:
+        for key, part in parts.items():
+            self._written[key] += len(self._writer.write_at(key, part, self._written[key]))
+
+    def finish(self) -> None:
+        with self._path.open("r+b") as handle:
+            os.fsync(handle.fileno())  # the journal has no checksum for it
 
 
 def read_residual(folder: Path, name: str) -> dict[str, Tensor]:

@@ -1,6 +1,5 @@
 """A copy of a merged model with some tensors replaced."""
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from lightning_merge.checkpoints.layout import HEAD_FILE, HEADS
 from lightning_merge.checkpoints.merged import MergedFolder
+from lightning_merge.checkpoints.side_files import copy_files
 from lightning_merge.checkpoints.writer import WeightWriter
 
 _SHARD_BYTES = 5 * 10**9
@@ -18,9 +18,9 @@ def copy_with(
     merged: MergedFolder, folder: Path, backbone: Mapping[str, Tensor], heads: Mapping[str, Mapping[str, Tensor]]
 ) -> None:
     """`backbone` and each of `heads` hold the new values by canonical name."""
-    weights = shutil.ignore_patterns("model*.safetensors", "model.safetensors.index.json")
-    shutil.copytree(merged.path, folder, dirs_exist_ok=True, ignore=weights, copy_function=shutil.copyfile)
     source = merged.backbone
+    replaced = {path.name for path in merged.path.glob("model*.safetensors*")}
+    copy_files({name: path for name, path in merged.own_files().items() if name not in replaced}, folder)
     specs = {source.keys[name]: source.specs[name] for name in source.stored_names()}
     writer = WeightWriter(folder, specs, _SHARD_BYTES)
     writer.create()

@@ -1,14 +1,30 @@
 """Finds a checkpoint's files, on disk or on the Hugging Face Hub."""
 
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_merge.checkpoints.side_files import MODULES_FILE, module_folders
 from lightning_merge.checkpoints.tensor_files import ADAPTER_NAMES, WEIGHT_NAMES
 from lightning_merge.errors import UserError, first_line, require
 
-_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*(?:/[\w.-]+)?)(?:@(?P<revision>.+))?")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.py"]
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*(?:/[\w.-]+)?)(?P<subfolder>(?:/\w[\w.-]*)*)(?:@(?P<revision>.+))?")
+_SMALL_FILES = (
+    "*.json",
+    "*.txt",
+    "*.model",
+    "*.model.v*",
+    "*.spm",
+    "*.codes",
+    "*.jinja",
+    "*.tiktoken",
+    "*.py",
+    "LICENSE*",
+    "NOTICE*",
+)
+_SMALL_FOLDERS = ("additional_chat_templates/*", "*_tokenizer/*")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt")
 
 
@@ -18,6 +34,7 @@ class Source:
     folder: Path
     weights: Path
     revision: str | None = None
+    is_folder: bool = True  # False where the user named the weight file
 
     @property
     def default_name(self) -> str:
@@ -38,14 +55,18 @@ def find_source(reference: str | Path) -> Source:
             path.suffix in WEIGHT_SUFFIXES or path.name in WEIGHT_NAMES,
             f"{reference} is not a weight file. Give the model's folder, or a {', '.join(WEIGHT_SUFFIXES)} file.",
         )
-        return Source(str(path), path.parent, path)
+        return Source(str(path), path.parent, path, is_folder=False)
     if path.is_dir():
         return Source(str(path.resolve()), path, _weights_in(path, reference))
     match = _HUB_ID.fullmatch(str(reference))
     if match is None or path.suffix in WEIGHT_SUFFIXES:
         raise UserError(f"{reference} does not exist. Check the path.")
-    folder = _download(match["repository"], match["revision"])
-    return Source(match["repository"], folder, _weights_in(folder, reference), revision=folder.name)
+    subfolder = match["subfolder"].removeprefix("/")
+    snapshot = _download(match["repository"], subfolder, match["revision"])
+    folder = snapshot / subfolder
+    return Source(
+        match["repository"] + match["subfolder"], folder, _weights_in(folder, reference), revision=snapshot.name
+    )
 
 
 def _find_weights(folder: Path) -> Path | None:
@@ -62,21 +83,41 @@ def _weights_in(folder: Path, reference: str | Path) -> Path:
     return weights
 
 
-def _download(repository: str, revision: str | None) -> Path:
+def _download(repository: str, subfolder: str, revision: str | None) -> Path:
+    """The snapshot's folder, with the model's own files and none of the repository's other formats."""
     from huggingface_hub import snapshot_download
 
+    prefix = f"{subfolder}/" if subfolder else ""
+
+    def fetch(patterns: Iterable[str], nested: bool) -> Path:
+        wanted, deeper = [prefix + pattern for pattern in patterns], None if nested else f"{prefix}*/*"
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted, ignore_patterns=deeper))
+
     try:
-        for weights in (["model*.safetensors", "adapter_model.safetensors"], ["*_model*.bin"]):
-            patterns = [*_SMALL_FILES, *weights]
-            folder = Path(
-                snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-            )
-            weights_file = _find_weights(folder)
-            if weights_file is not None and ".safetensors" in weights_file.name:
-                break
+        snapshot = fetch([*_SMALL_FILES, "model*.safetensors", "adapter_model.safetensors"], nested=False)
+        if ".safetensors" not in (_find_weights(snapshot / subfolder) or Path()).name:
+            fetch(["*_model*.bin"], nested=False)
+        modules = snapshot / subfolder / MODULES_FILE
+        fetch(
+            [*_SMALL_FOLDERS, *(f"{each}/*" for each in (module_folders(modules) if modules.exists() else ()))],
+            nested=True,
+        )
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        if (cached := _cached_snapshot(repository, prefix, revision)) is not None:
+            return cached
         raise UserError(
-            f"{repository} is not a path here, and the Hugging Face Hub did not give it ({first_line(error)}). "
-            "Check the spelling; run 'hf auth login' for a private model; offline, give a local folder."
+            f"{repository}{subfolder and '/'}{subfolder} is not a path here, and the Hugging Face Hub did not give it "
+            f"({first_line(error)}). Check the spelling; run 'hf auth login' for a private model; offline, give a local folder."
         ) from error
-    return folder
+    return snapshot
+
+
+def _cached_snapshot(repository: str, prefix: str, revision: str | None) -> Path | None:
+    """What from_pretrained left in the cache is enough, though the client calls it incomplete."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in (*ADAPTER_NAMES, *WEIGHT_NAMES):
+        with suppress(ValueError):  # not a repository's name
+            if isinstance(found := try_to_load_from_cache(repository, prefix + name, revision=revision), str):
+                return Path(found.removesuffix(str(Path(prefix + name))))
+    return None

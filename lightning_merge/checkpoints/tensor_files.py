@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -127,7 +128,12 @@ class TorchFile(TensorFile):
         try:
             content = torch.load(self.path, map_location="cpu", weights_only=True, mmap=self._mapped)
         except Exception as error:
-            if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
+            if isinstance(error, pickle.UnpicklingError) and "Unsupported operand 149" in str(error):
+                raise UserError(
+                    f"{self.path} uses a pickle protocol that torch cannot open without running code. "
+                    "Save its weights with save_pretrained() or torch.save(model.state_dict(), ...)."
+                ) from error
+            if isinstance(error, pickle.UnpicklingError) and re.search("unsupported global", str(error), re.IGNORECASE):
                 raise UserError(
                     f"{self.path} is a pickled module or object, which would run code to open. "
                     "Save its weights with save_pretrained() or torch.save(model.state_dict(), ...)."

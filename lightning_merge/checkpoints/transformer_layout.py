@@ -1,9 +1,9 @@
 """The layout of a merged transformers model."""
 
 import copy
-import shutil
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -12,25 +12,14 @@ from transformers import PreTrainedConfig
 
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.layout import HEADS, Layout
+from lightning_merge.checkpoints.side_file_sources import TOKEN_IDS, SideFileSources
 from lightning_merge.checkpoints.transformer import TransformerCheckpoint
-from lightning_merge.checkpoints.vocabulary import Vocabulary, tokenizer_settings
+from lightning_merge.checkpoints.vocabulary import Vocabulary
 from lightning_merge.errors import UserError, require, warn
+from lightning_merge.storage import write_json
 
-GENERATION_FILE = "generation_config.json"
-
-# Settings that change what a backbone computes without changing any shape.
+# Settings that make another architecture without changing any shape.
 _MUST_MATCH = ("model_type", "num_attention_heads")
-_SHOULD_MATCH = (
-    "hidden_act",
-    "activation",
-    "activation_function",
-    "layer_norm_eps",
-    "rms_norm_eps",
-    "rope_parameters",
-    "position_embedding_type",
-    "sliding_window",
-    "is_decoder",
-)
 
 
 class TransformerLayout(Layout):
@@ -48,7 +37,6 @@ class TransformerLayout(Layout):
         self.head_is_shared = self._shares_head()
         slots = base.architecture.slots if self.head_is_shared else base.architecture.backbone
         self.vocabulary = Vocabulary(base, self.experts)
-        self.donor = self.vocabulary.donor()
         self._common_rows: dict[str, int] = {}
         inputs = [base, *self.experts.values()]
         names = [name for name in slots if name in base.specs]
@@ -62,6 +50,7 @@ class TransformerLayout(Layout):
         )
         for task in experts:
             self.heads[task] = self._head_names(task)
+        self.sources = SideFileSources(base, self.experts, self.vocabulary.donor())
 
     def _check_fit(self, task: str) -> None:
         base, expert = self.base, self.experts[task]
@@ -70,12 +59,13 @@ class TransformerLayout(Layout):
                 start = 1 if spec.per_token else 0
                 if expert.specs[name].shape[start:] != spec.shape[start:]:
                     raise self.shape_error(task, name)
-        for key in (*_MUST_MATCH, *_SHOULD_MATCH):
+        for key in _MUST_MATCH:
             ours, theirs = (getattr(each.config.get_text_config(), key, None) for each in (base, expert))
-            if ours != theirs:
-                difference = f"{key} is {theirs} in expert '{task}' ({expert}), but {ours} in the base ({base})."
-                require(key not in _MUST_MATCH, f"{difference} That is another architecture. {self._example(task)}")
-                warn(f"{difference} The merged model has the base's.")
+            require(
+                ours == theirs,
+                f"{key} is {theirs} in expert '{task}' ({expert}), but {ours} in the base ({base}). "
+                f"That is another architecture. {self._example(task)}",
+            )
         for checkpoint, other in ((expert, base), (base, expert)):
             checkpoint.require_complete(heads=checkpoint is expert)
             for name, slot in checkpoint.architecture.slots.items():
@@ -84,7 +74,7 @@ class TransformerLayout(Layout):
         if expert.unplaced:
             warn(
                 f"Expert '{task}' ({expert}) stores {', '.join(expert.unplaced[:4])}, which its class "
-                f"{type(expert.architecture.model).__name__} does not use. They are left out of the merged model."
+                f"{expert.architecture.class_name} does not use. They are left out of the merged model."
             )
 
     def _example(self, task: str) -> str:
@@ -95,7 +85,7 @@ class TransformerLayout(Layout):
         base = self.base
         model = base.architecture.model
         if base.missing(heads=True) or any(
-            type(e.architecture.model) is not type(model) for e in self.experts.values()
+            e.architecture.class_name != base.architecture.class_name for e in self.experts.values()
         ):
             return False
         if model.get_output_embeddings() is not None or not any(spec.head for spec in base.specs.values()):
@@ -135,6 +125,10 @@ class TransformerLayout(Layout):
                 names.append(name)
         return names
 
+    @cached_property
+    def is_generative(self) -> bool:
+        return self.head_is_shared and self.base.architecture.model.can_generate()
+
     def shared_pooler(self) -> list[str]:
         names = [
             name for name, slot in self.base.architecture.backbone.items() if slot.in_pooler and name in self.shared
@@ -157,40 +151,28 @@ class TransformerLayout(Layout):
         return self.vocabulary.extra_rows(name, start) if start < self.shared[name].rows else None
 
     def write_files(self, folder: Path, dtype: torch.dtype) -> None:
+        sources = self.sources
+        config = self._config(sources.config, dtype)
         architecture = self.base.architecture
-        config = self._config(self.base, dtype)
-        if not self.head_is_shared:
-            config.architectures = [architecture.backbone_class.__name__]
-        if self.donor is not self.base:
-            for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
-                if hasattr(self.donor.config, key):
-                    setattr(config, key, getattr(self.donor.config, key))
-        config.save_pretrained(folder)
-        self._copy_extras(self.base, folder)
-        self._copy_extras(self.donor, folder)
-        tokenizer = self.donor.tokenizer
-        if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
+        config.architectures = [
+            architecture.class_name if self.head_is_shared else architecture.backbone_class.__name__
+        ]
+        for key in TOKEN_IDS:
+            if hasattr(sources.generation.config, key):
+                setattr(config, key, getattr(sources.generation.config, key))
+        write_json(folder / "config.json", sources.config.stored_config.patched(config))
+        sources.write_shared_files(folder)
         for task, expert in self.experts.items():
-            self._config(expert, dtype).save_pretrained(folder / HEADS / task)
-            self._copy_extras(expert, folder / HEADS / task)
-            if expert.tokenizer is not None and tokenizer_settings(expert.tokenizer) != tokenizer_settings(tokenizer):
-                expert.tokenizer.save_pretrained(folder / HEADS / task)
+            write_json(folder / HEADS / task / "config.json", expert.stored_config.patched(self._config(expert, dtype)))
+            sources.write_own_files(expert, folder / HEADS / task)
 
     def _config(self, checkpoint: TransformerCheckpoint, dtype: torch.dtype) -> PreTrainedConfig:
         config = copy.deepcopy(checkpoint.config)
         config.dtype = dtype
-        config.architectures = [type(checkpoint.architecture.model).__name__]
+        config.architectures = [checkpoint.architecture.class_name]
         for name in list(self._common_rows)[:1]:
             if checkpoint.specs[name].rows != self.shared[name].rows:
                 config.get_text_config().vocab_size = self.vocabulary_size
         if self.unties or any(spec.tied_to and name in self.shared for name, spec in checkpoint.specs.items()):
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         return config
-
-    @staticmethod
-    def _copy_extras(checkpoint: TransformerCheckpoint, folder: Path) -> None:
-        patterns = [GENERATION_FILE, "*processor_config.json", *(["*.py"] if checkpoint.trust_remote_code else [])]
-        for pattern in patterns:
-            for file in checkpoint.source.folder.glob(pattern):
-                shutil.copyfile(file, folder / file.name)

@@ -52,12 +52,19 @@ class Vocabulary:
         return torch.where(owners > 0, total / owners.clamp(min=1), rows)
 
     def donor(self) -> TransformerCheckpoint:
-        """The input whose tokenizer the merged model gets: the largest, and an expert's if it brings a chat template."""
+        """The input whose tokenizer the merged model gets: the largest.
+
+        Among equals, that is an expert's if it brings a chat template or all experts changed it alike, and else the base's.
+        """
         largest = max(size or 0 for size in self.sizes)
         candidates = [each for each, size in zip(self.inputs, self.sizes, strict=True) if (size or 0) == largest]
         base_template = _template(self.inputs[0].tokenizer)
         retrained = [each for each in candidates if _template(each.tokenizer) not in (None, base_template)]
-        donor = (retrained or candidates)[0]
+        first, *others = (tokenizer_settings(each.tokenizer) for each in self.inputs[1:])
+        agreed = first not in (None, tokenizer_settings(self.inputs[0].tokenizer)) and all(
+            each == first for each in others
+        )
+        donor = (retrained or [each for each in candidates if agreed and each is self.inputs[1]] or candidates)[0]
         if any(_template(each.tokenizer) not in (None, _template(donor.tokenizer)) for each in self.inputs[1:]):
             warn(
                 f"The experts have different chat templates. The merged model gets that of {donor}; export gives each its own."
@@ -82,8 +89,11 @@ def _template(tokenizer: Any) -> Any:
     return getattr(tokenizer, "chat_template", None)
 
 
-def tokenizer_settings(tokenizer: Any) -> tuple[Any, ...]:
+def tokenizer_settings(tokenizer: Any) -> tuple[Any, ...] | None:
     """What, beside the vocabulary, decides the ids that a text gets."""
-    sample = tokenizer("Some Cased Text, café 42", add_special_tokens=True)["input_ids"]
+    if tokenizer is None:
+        return None
+    sample = tokenizer.tokenize("Some Cased Text, café 42")
     sides = tokenizer.padding_side, tokenizer.truncation_side
-    return len(tokenizer), tokenizer.special_tokens_map, sides, _template(tokenizer), sample
+    special = {name: token for name, token in tokenizer.special_tokens_map.items() if name != "pad_token"}
+    return len(tokenizer), special, sides, _template(tokenizer), sample

@@ -1,6 +1,7 @@
 """Safetensors files that are laid out first and filled tensor by tensor, in any order, by any rank."""
 
 import json
+import math
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ import xxhash
 from filelock import FileLock
 from torch import Tensor
 
-from lightning_merge.checkpoints.checkpoint import is_finite
+from lightning_merge.checkpoints.checkpoint import magnitude
 from lightning_merge.checkpoints.tensor_files import DTYPES, SafetensorsFile, as_bytes
 from lightning_merge.errors import UserError, require
 from lightning_merge.reporting import format_bytes
@@ -24,7 +25,7 @@ def stored_bytes(spec: TensorSpec) -> int:
 
 
 class WeightWriter:
-    def __init__(self, folder: Path, specs: Mapping[str, TensorSpec], shard_bytes: int) -> None:
+    def __init__(self, folder: Path, specs: Mapping[str, TensorSpec], shard_bytes: int, stem: str = "model") -> None:
         self.folder, self.specs = folder, specs
         self.total_bytes = sum(map(stored_bytes, specs.values()))
         self._headers: dict[str, bytes] = {}
@@ -40,7 +41,7 @@ class WeightWriter:
             room -= stored_bytes(spec)
         for number, keys in enumerate(shards, start=1):
             suffix = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
-            self._lay_out(f"model{suffix}.safetensors", keys)
+            self._lay_out(f"{stem}{suffix}.safetensors", keys)
 
     def _lay_out(self, file: str, keys: list[str]) -> None:
         entries, offset = {}, 0
@@ -81,26 +82,31 @@ class WeightWriter:
 
     def write(self, key: str, blocks: Iterable[Tensor]) -> str:
         """Stores a tensor that comes as consecutive blocks of rows, and returns its checksum."""
-        spec = self.specs[key]
-        file, start = self._places[key]
         checksum, written = xxhash.xxh3_64(), 0
         for block in blocks:
-            block = block.to("cpu").to(spec.dtype).contiguous()
-            if not is_finite(block):
-                raise UserError(
-                    f"The result for {key} is not finite in {spec.dtype}. "
-                    "Lower the method's scale, or pass --dtype float32."
-                )
-            if written + block.nbytes > stored_bytes(spec):
-                raise ValueError(f"More data than {key} of shape {spec.shape} holds.")
-            # On a network file system, the lock makes writes from several nodes to one page safe.
-            with FileLock(self.folder / ".write.lock", poll_interval=0.005), (self.folder / file).open("r+b") as handle:
-                handle.seek(start + written)
-                written += handle.write(as_bytes(block))
-            checksum.update(as_bytes(block))
-        if written != stored_bytes(spec):
-            raise ValueError(f"Too little data for {key} of shape {spec.shape}.")
+            data = self.write_at(key, block, written)
+            checksum.update(data)
+            written += len(data)
+        if written != stored_bytes(self.specs[key]):
+            raise ValueError(f"Too little data for {key} of shape {self.specs[key].shape}.")
         return checksum.hexdigest()
+
+    def write_at(self, key: str, block: Tensor, offset: int) -> memoryview:
+        """Stores part of a tensor, `offset` bytes into it, and returns the bytes."""
+        spec = self.specs[key]
+        file, start = self._places[key]
+        block = block.to("cpu").to(spec.dtype).contiguous()
+        require(
+            math.isfinite(magnitude(block)),
+            f"The result for {key} is not finite in {spec.dtype}. Lower the method's scale, or pass --dtype float32.",
+        )
+        if offset + block.nbytes > stored_bytes(spec):
+            raise ValueError(f"More data than {key} of shape {spec.shape} holds.")
+        # On a network file system, the lock makes writes from several nodes to one page safe.
+        with FileLock(self.folder / ".write.lock", poll_interval=0.005), (self.folder / file).open("r+b") as handle:
+            handle.seek(start + offset)
+            handle.write(as_bytes(block))
+        return as_bytes(block)
 
     def intact(self, checksums: Mapping[str, str]) -> set[str]:
         """The keys whose stored bytes match: after a power cut, a tensor can be recorded yet not on disk."""
@@ -118,4 +124,5 @@ class WeightWriter:
         return keys
 
     def finish(self) -> None:
-        (self.folder / ".write.lock").unlink(missing_ok=True)
+        for lock in self.folder.rglob(".write.lock"):
+            lock.unlink()

@@ -2,9 +2,10 @@ from pathlib import Path
 from typing import Any
 
 from lightning_merge.errors import UserError, require
+from lightning_merge.outputs import OutputFolder
+from lightning_merge.ownership import OutputKind
 from lightning_merge.reporting import note
 from lightning_merge.settings import named_values, require_positive
-from lightning_merge.storage import OutputFolder
 
 _CHECKPOINT_EVERY = 100
 _TEXT_STEPS, _PROBE_STEPS = 150, 40
@@ -51,6 +52,7 @@ def align(
         overwrite: Replace the model at --out, or an unfinished run with other settings.
         trust_remote_code: Run Python code that the model brings with it.
     """
+    from lightning_merge.checkpoints.checkpoint import files_of
     from lightning_merge.checkpoints.merged import MergedFolder
     from lightning_merge.modules.alignment.aligner import Aligner
     from lightning_merge.modules.alignment.distil import DistilModule
@@ -74,9 +76,8 @@ def align(
         raise UserError(
             f"align needs the merge's inputs: {error} Point to one that moved with --base or --experts NAME=PATH."
         ) from error
-    folder = OutputFolder(
-        out, overwrite, [merged.path, *(each.source.weights for each in (origin, *opened.values()) if each)]
-    )
+    sources = [*merged.files(), *files_of([origin, *opened.values()]), *given.values()]
+    folder = OutputFolder(out, OutputKind.MERGED, overwrite, sources)
     root = data_root(data) if data or texts else None
     rows = {task: unlabelled_inputs(task, "text", opened[task].task, given.get(task), root) for task in with_texts}
     inputs = {

@@ -1,7 +1,7 @@
-from pathlib import Path
 from typing import Any, Literal
 
-from lightning_merge.errors import require
+from lightning_merge.outputs import OutputFile
+from lightning_merge.ownership import is_scores_file
 from lightning_merge.reporting import note
 from lightning_merge.settings import named_values, require_positive
 from lightning_merge.storage import write_json
@@ -46,15 +46,10 @@ def evaluate(
     from lightning_merge.tasks.catalog import data_root
 
     require_positive(max_examples=max_examples)
-    if json is not None:
-        target = Path(json).expanduser()
-        reserved = target.name in ("config.json", "merge.json", "task.json") and target.exists()
-        require(
-            not target.is_dir() and not reserved, f"--json {json} is a folder or part of a model. Choose another file."
-        )
     evaluator = Evaluator(str(model), devices, accelerator, router, trust_remote_code)
     options = {"tasks": tasks, "classes": classes, "files": files, "experts": experts}
     chosen = {option: named_values(given, option, evaluator.model.tasks) for option, given in options.items()}
+    target = None if json is None else OutputFile(json, "--json", is_scores_file, chosen["files"].values())
     exams = evaluator.prepare(data_root(data), split, max_examples, chosen["tasks"], chosen["classes"], chosen["files"])
     results = summarise(
         {name: evaluator.examine(name, exam, chosen["experts"].get(name)) for name, exam in exams.items()}
@@ -62,8 +57,9 @@ def evaluate(
 
     def publish() -> None:
         print_results(str(model), results, evaluator.merged)
-        if json is not None:
-            write_json(Path(json).expanduser(), results)
+        if target is not None:
+            with target.claim() as path:
+                write_json(path, results)
             note(f"Wrote {json}.")
         log_results(model, split, results)
 

@@ -3,9 +3,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_merge.errors import UserError
+from lightning_merge.outputs import OutputFolder
+from lightning_merge.ownership import OutputKind
 from lightning_merge.reporting import note
 from lightning_merge.settings import check_task_name, require_positive
-from lightning_merge.storage import OutputFolder
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -82,7 +83,7 @@ def finetune(
     )
     files = {split: path for split, path in {"train": train, "selection": validation, "test": test}.items() if path}
     origin = open_checkpoint(resolve_pretrained(base, data), trust_remote_code=trust_remote_code)
-    folder = OutputFolder(out, overwrite, [origin.source.weights, *map(Path, files.values())])
+    folder = OutputFolder(out, OutputKind.EXPERT, overwrite, [*origin.files(), *files.values()])
     root = data_root(data)
     definition = find_task(check_task_name(task), origin.modality, root, files, inputs, labels, objective)
     # A mistake in --test should not wait for the end of training.

@@ -1,4 +1,3 @@
-import shutil
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
@@ -7,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from lightning_merge.errors import require
 from lightning_merge.methods import MethodChoice, build_method
 from lightning_merge.methods.base import MergeMethod
+from lightning_merge.outputs import OutputFolder
+from lightning_merge.ownership import OutputKind
 from lightning_merge.reporting import note
 from lightning_merge.settings import build, named_values, require_positive
-from lightning_merge.storage import OutputFolder
 
 if TYPE_CHECKING:
     from lightning_merge.checkpoints.checkpoint import Checkpoint
@@ -60,9 +60,11 @@ def gmerge(
         trainer: Arguments of Lightning's Trainer.
         overwrite: Replace the model at --out, or an unfinished run with other settings.
     """
+    from lightning_merge.checkpoints.checkpoint import files_of
     from lightning_merge.checkpoints.merged import MergedFolder
     from lightning_merge.checkpoints.opening import open_checkpoint, open_experts
     from lightning_merge.checkpoints.pretrained import resolve_pretrained
+    from lightning_merge.checkpoints.side_files import copy_files
     from lightning_merge.models.adapters import Router
     from lightning_merge.modules.gmerging import GMergingModule
     from lightning_merge.modules.gmerging_output import write_gmerged
@@ -86,9 +88,10 @@ def gmerge(
             name.casefold() not in taken,
             f"{model} already has a task '{name}'. Name the new one apart, as in new={expert}.",
         )
-    folder = OutputFolder(out, overwrite, [each.source.weights for each in (origin, *opened.values())])
     routing = build(Router, {**(earlier.record["gmerging"]["router"] if earlier else {}), **(router or {})}, "router")
     given, root = named_values(files, "files", list(opened)), data_root(data)
+    sources = [*(earlier.files() if earlier else ()), *files_of([origin, *opened.values()]), *given.values()]
+    folder = OutputFolder(out, OutputKind.MERGED, overwrite, sources)
     rows = {
         name: unlabelled_inputs(name, "molecule", expert.task, given.get(name), root) for name, expert in opened.items()
     }
@@ -113,7 +116,7 @@ def gmerge(
         }
 
         def write(staged: Path) -> None:
-            shutil.copytree(coarse.path, staged, dirs_exist_ok=True, copy_function=shutil.copyfile)
+            copy_files(coarse.own_files(), staged)
             write_gmerged(staged, module, opened, asdict(routing), settings)
 
         run.fit(module, None, identity, write, seed, checkpoint_every)

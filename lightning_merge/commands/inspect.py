@@ -2,9 +2,11 @@ from typing import Any
 
 from lightning_merge.errors import require
 from lightning_merge.figures import heat_map, lines
+from lightning_merge.outputs import OutputFolder
+from lightning_merge.ownership import OutputKind
 from lightning_merge.reporting import note, print_table
 from lightning_merge.settings import require_positive
-from lightning_merge.storage import OutputFolder, write_record
+from lightning_merge.storage import write_record
 
 _MATRICES = {
     "cosine": "Cosine between task vectors",
@@ -41,19 +43,26 @@ def inspect(
     """
     import torch
 
+    from lightning_merge.checkpoints.checkpoint import files_of
     from lightning_merge.checkpoints.opening import open_checkpoint, open_experts
     from lightning_merge.checkpoints.plan import MergePlan
+    from lightning_merge.methods.average import Average
     from lightning_merge.modules.inspection import inspect_plan
+    from lightning_merge.precision import full_precision
 
     require_positive(neighbours=neighbours)
     require(0 < sar_energy <= 1, f"--sar_energy must be above 0 and at most 1, not {sar_energy}.")
     origin = open_checkpoint(base, trust_remote_code=trust_remote_code)
     opened = open_experts(experts, origin, trust_remote_code)
-    folder = OutputFolder(out, overwrite, [each.source.weights for each in (origin, *opened.values())]) if out else None
-    plan = MergePlan(origin, opened, matrices_only=False, exclude=exclude or ())
-    found = inspect_plan(
-        plan, sar_energy if sar else None, neighbours, torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    folder = (
+        None
+        if out is None
+        else OutputFolder(out, OutputKind.INSPECTION, overwrite, files_of([origin, *opened.values()]))
     )
+    plan = MergePlan(origin, opened, Average(), exclude=exclude or ())
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    with full_precision(device):
+        found = inspect_plan(plan, sar_energy if sar else None, neighbours, device)
     tasks, layers = found["tasks"], found["norm_by_layer"]
     matrices = {key: title for key, title in _MATRICES.items() if found[key] is not None}
     _print("Task-vector norm", "layer", tasks, {**layers, "whole model": found["norm"]})

@@ -12,7 +12,7 @@ def merge(
     out: str,
     method: MethodChoice = DEFAULT_METHOD,
     *,
-    others: Literal["base", "mean", "sum"] = "base",
+    others: Literal["base", "mean", "sum", "rows"] | None = None,
     exclude: list[str] | None = None,
     own_poolers: bool = False,
     dtype: Literal["float32", "bfloat16", "float16"] | None = None,
@@ -34,8 +34,9 @@ def merge(
         experts: One NAME=PATH or NAME=HUB_ID per expert. Without NAME, its task, folder or repository names it.
         out: The folder to write.
         method: A method's name, {"name": ..., setting: value}, or a MergeMethod.
-        others: What the tensors that the method leaves out get: the base's values, or the task vectors' mean or sum.
-        exclude: Regular expressions for more tensors to leave out.
+        others: What the tensors that the method leaves out get, such as embeddings and norms: the base's values, the
+            task vectors' mean or sum, or each row from the experts that moved it. By default, the method's own choice.
+        exclude: Regular expressions for more tensors to leave out. They stay at the base unless --others is given.
         own_poolers: Keep each expert's pooler with its head, in models that have one, such as BERT.
         dtype: The output's dtype. By default, the base's.
         devices: How many devices, or which, share the tensors on each node.

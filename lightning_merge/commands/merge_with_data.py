@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lightning_merge.checkpoints.checkpoint import files_of
 from lightning_merge.checkpoints.merged import MergedFolder, write_description
 from lightning_merge.checkpoints.opening import Experts
 from lightning_merge.checkpoints.plan import Treatment
@@ -19,8 +20,9 @@ from lightning_merge.modules.trained_merges import (
     TwinRouterModule,
 )
 from lightning_merge.modules.training import TrainingRun, graph_accelerator
+from lightning_merge.outputs import OutputFolder
+from lightning_merge.ownership import OutputKind
 from lightning_merge.settings import named_values
-from lightning_merge.storage import OutputFolder
 from lightning_merge.tasks.catalog import data_root, load_splits, only_labelled, read_file, unlabelled_inputs
 from lightning_merge.tasks.rows import Rows
 
@@ -42,10 +44,9 @@ def merge_with_data(
     with tempfile.TemporaryDirectory() as scratch:
         first = MergeRun(base, experts, Path(scratch) / "coarse", method, first_stage=True, **options)
         plan = first.plan
-        folder = OutputFolder(
-            out, options["overwrite"], [each.source.weights for each in (plan.base, *plan.experts.values())]
-        )
         given, root = named_values(files, "files", list(plan.experts)), data_root(data)
+        inputs = [*files_of([plan.base, *plan.experts.values()]), *given.values()]
+        folder = OutputFolder(out, OutputKind.MERGED, options["overwrite"], inputs)
         first.run_alone()
         coarse = MergedFolder(first.folder.path, options["trust_remote_code"])
         model = serve_merged(coarse)

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_merge.commands.load import load
 from lightning_merge.errors import UserError, require, warn
+from lightning_merge.outputs import OutputFile
+from lightning_merge.ownership import is_predictions_file
 from lightning_merge.reporting import note, progress
 from lightning_merge.settings import require_positive
 
@@ -40,20 +42,15 @@ def predict(
         batch_size: Rows that go through the network at once.
         device: Such as cpu or cuda:1.
         router: For a G-Merging model, router settings that replace the stored ones.
-        overwrite: Replace --output.
+        overwrite: Replace the predictions at --output.
         trust_remote_code: Run Python code that the model brings with it.
     """
     from lightning_merge.tasks.output_table import csv_writer
 
     require_positive(batch_size=batch_size)
-    target = Path(output).expanduser()
-    require(
-        target.resolve() != Path(input).expanduser().resolve(), "--output is the input, which is never overwritten."
-    )
-    require(
-        target.suffix.lower() == ".csv" and not target.is_dir(), f"--output {output} must be a file that ends in .csv."
-    )
-    require(overwrite or not target.exists(), f"--output {output} exists. Pass --overwrite to replace it.")
+    target = OutputFile(output, "--output", is_predictions_file, [input])
+    require(Path(output).suffix.lower() == ".csv", f"--output {output} must be a file that ends in .csv.")
+    require(overwrite or not target.path.exists(), f"--output {output} exists. Pass --overwrite to replace it.")
     served = load(model, device=device, router=router, trust_remote_code=trust_remote_code)
     names = [task] if task else served.tasks
     definitions = {
@@ -72,9 +69,9 @@ def predict(
     ]
     added.append("error")
     kept = [f"input:{column}" if column in added else column for column in table.columns]
-    rows = iter(table)
+    rows = table.every_row()
     counts = {"rows": 0, "errors": 0, "cut": 0}
-    with csv_writer(target) as write, progress("Predicting", unit=" rows") as bar:
+    with target.claim() as path, csv_writer(path) as write, progress("Predicting", unit=" rows") as bar:
         write([*kept, *added])
         while chunk := list(islice(rows, _CHUNK_ROWS)):
             for cells in _predict_chunk(served, definitions, table, chunk, batch_size, counts):
@@ -85,7 +82,7 @@ def predict(
     if counts["cut"]:
         note(f"Cut {counts['cut']} of {counts['rows']} texts to the length limit.")
     note(f"Wrote {counts['rows']} rows to {output}.")
-    return target
+    return Path(output).expanduser()
 
 
 def _open_table(path: str, definitions: list["Task"], inputs: list[str] | None, name: str) -> "Table":

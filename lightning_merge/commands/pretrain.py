@@ -2,9 +2,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lightning_merge.errors import UserError, require, unknown
+from lightning_merge.outputs import OutputFolder
+from lightning_merge.ownership import OutputKind
 from lightning_merge.reporting import note
 from lightning_merge.settings import require_positive
-from lightning_merge.storage import OutputFolder
 
 
 def pretrain(
@@ -60,7 +61,7 @@ def pretrain(
     require(mask_rate < 1, f"--mask_rate is a share of the atoms, below 1, not {mask_rate}.")
     require(tasks or train, "Give molecules with --tasks or --train.")
     require(len(inputs or ()) <= 1, "Name one SMILES column with --inputs.")
-    folder = OutputFolder(out, overwrite, [Path(train)] if train else [])
+    folder = OutputFolder(out, OutputKind.ENCODER, overwrite, [train] if train else [])
     smiles = _training_molecules(tasks or [], train, inputs or ["smiles"], data)
     rows = Rows.unlabelled([(each,) for each in smiles]).sample(max_train_examples, seed)
     molecules = Molecules.encode([each for (each,) in rows.inputs], cache=True)

@@ -5,6 +5,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lightning_merge.errors import UserError, require
+from lightning_merge.outputs import resolve_output
 from lightning_merge.reporting import note
 from lightning_merge.settings import require_positive
 from lightning_merge.storage import read_record, write_record, writing
@@ -72,8 +73,16 @@ def study(
     layout = read_sections(sections, names)
     choose, keep = known_names(choose, names, "choose"), known_names(keep, names, "keep")
     only = known_names(only, names, "only") or names
-    folder = Path(out).expanduser().resolve()
+    folder = resolve_output(out, "--out")
     _require_study_folder(folder)
+    earlier = read_record(folder / _RECORD) if (folder / _RECORD).exists() else {"version": VERSION}
+    begun_with = earlier.get("begun_with", earlier["version"])
+    defaults = {"others": "base"} if begun_with.startswith("0.1.") else {}
+    if defaults:
+        note(
+            f"This study was begun with release {begun_with}. Its finished steps stand, and its merges go on leaving embeddings, "
+            "norms and biases at the base. For today's two_sided, ace, iso_c, tsv and emr, use a new --out."
+        )
 
     from lightning_merge.studies.contest import plan_row
     from lightning_merge.studies.planner import Planner
@@ -84,14 +93,14 @@ def study(
 
     hardware: dict[str, Any] = {} if devices == 1 else {"devices": devices}
     hardware |= {} if accelerator == "auto" else {"accelerator": accelerator}
-    planner = Planner(folder / _STEPS, str(base), data and str(data), hardware, trust_remote_code)
+    planner = Planner(folder / _STEPS, str(base), data and str(data), hardware, trust_remote_code, defaults)
     planner.add_experts(experts, mapping(finetune, "finetune"))
     planned = {row.name: plan_row(planner, row, row.name in choose, selection_examples) for row in design}
-    schedule = Schedule(Runner(folder / "logs" / _STEPS), planner.training, planned, choose, keep)
+    schedule = Schedule(Runner(folder / "logs" / _STEPS, planner.input_files), planner.training, planned, choose, keep)
 
     def record() -> dict[str, Any]:
         about = {"title": title, "base": planner.origin.source.default_name, "version": VERSION, "sections": layout}
-        return about | gather(schedule, list(planner.experts), folder)
+        return about | {"begun_with": begun_with} | gather(schedule, list(planner.experts), folder)
 
     if dry_run:
         schedule.print_plan(only)
@@ -123,8 +132,6 @@ def study(
 
 def _require_study_folder(folder: Path) -> None:
     require(not folder.is_file(), f"--out {folder} is a file. Choose a folder.")
-    if (folder / _RECORD).exists():
-        read_record(folder / _RECORD)  # refuses a later release's
-    elif not any(folder.glob(f"{_STEPS}/*/{JOB_FILE}")):
+    if not (folder / _RECORD).exists() and not any(folder.glob(f"{_STEPS}/*/{JOB_FILE}")):
         taken = [*folder.glob("report.*"), *folder.glob("figures"), *folder.glob("logs")]
         require(not taken, f"--out {folder} holds other files, which the report might replace. Choose a new folder.")

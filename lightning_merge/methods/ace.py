@@ -3,13 +3,16 @@ from dataclasses import dataclass
 import torch
 
 from lightning_merge.errors import require
-from lightning_merge.methods.base import Merged, MergeMethod, Size
+from lightning_merge.methods.base import Merged, Size
+from lightning_merge.methods.every_matrix import EveryMatrixMethod
 from lightning_merge.methods.linalg import gram, leading_triplets, reciprocal
 from lightning_merge.methods.task_vectors import TaskVectors
 
+_LARGEST_REFINEMENT = 2.0  # in sums of the task vectors' norms
+
 
 @dataclass
-class Ace(MergeMethod):
+class Ace(EveryMatrixMethod):
     """Regression with each task's input covariance estimated from its centred task vector (arXiv 2603.02945).
 
     `epsilon` is absolute, and 2e-4 is the paper's value for RoBERTa-base. When the experts' norms differ by more than
@@ -19,8 +22,6 @@ class Ace(MergeMethod):
     epsilon: float = 2e-4
     heterogeneity: float = 0.3
     rank_share: float = 0.3
-
-    matrices_only = True
 
     def __post_init__(self) -> None:
         require(self.epsilon > 0, f"ace: epsilon must be above 0, not {self.epsilon}.")
@@ -33,7 +34,7 @@ class Ace(MergeMethod):
         if not moved:
             return Merged(target)
         norms = torch.stack([vector.square().sum() for vector in moved])
-        uneven = bool(norms.log().var(correction=0) > self.heterogeneity * norms.log().mean().square())
+        uneven = len(moved) > 1 and bool(norms.log().var() > self.heterogeneity * norms.log().mean().square())
         total, ridge = target.new_zeros(width, width), target.new_zeros(())
         for vector in moved:
             centred = vector - vector.mean(0)
@@ -52,7 +53,9 @@ class Ace(MergeMethod):
             left, values, right = leading_triplets(
                 merged + refinement - torch.stack(moved).sum(0) @ total / len(moved), count
             )
-            merged = merged + values.mean() * left @ right
+            # The ridge of an expert that barely moved can dwarf every task vector. Then the refinement is only that ridge.
+            if values.mean() * len(values) ** 0.5 <= _LARGEST_REFINEMENT * norms.sqrt().sum():
+                merged = merged + values.mean() * left @ right
         return Merged(merged)
 
     def flops(self, size: Size) -> float:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lightning_merge.specs import Role, TensorSpec
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -52,6 +54,16 @@ class MergeMethod(ABC):
     by_rows = False  # `solver` may be given a block of rows at a time
     whole_matrices = False  # but a linear weight must come whole
     batched = False  # `merge_batch` is faster than a loop on a GPU
+    default_others = "base"  # what the tensors that it does not take get, unless the user says
+
+    @property
+    def others_scale(self) -> float:
+        """Multiplies the change that `default_others` makes."""
+        return 1.0
+
+    def takes(self, spec: TensorSpec) -> bool:
+        """Whether this method merges a floating-point tensor."""
+        return not self.matrices_only or spec.role in (Role.LINEAR, Role.STACK)
 
     @abstractmethod
     def merge(self, tasks: TaskVectors) -> Merged:

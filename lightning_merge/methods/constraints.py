@@ -25,10 +25,13 @@ class Constraint:
     importance: Tensor | float = 1.0
 
     @cached_property
+    def size(self) -> Tensor:
+        """‖τᵢ‖²."""
+        return inner(self.matrix, self.matrix) if self.is_root else self.matrix.diagonal().sum()
+
+    @cached_property
     def weight(self) -> Tensor:
-        return self.importance * reciprocal(
-            inner(self.matrix, self.matrix) if self.is_root else self.matrix.diagonal().sum()
-        )
+        return self.importance * reciprocal(self.size)
 
     def apply(self, rows: Tensor) -> Tensor:
         """rows·Aᵢ."""
@@ -46,9 +49,8 @@ class Expansion(NamedTuple):
 class Constraints:
     """Every expert's Aᵢ for one matrix. They are shared by all its rows, which are otherwise independent."""
 
-    def __init__(self, tasks: TaskVectors, importance: Tensor | None = None, start_share: float = 1.0) -> None:
-        """τ₀ is `start_share` of the sum."""
-        self.start_share = start_share
+    def __init__(self, tasks: TaskVectors, importance: Tensor | None = None) -> None:
+        self.shares: Tensor | None = None  # of each task vector in τ₀, if that is not their sum
         rows, self.width = tasks.shape
         self.device = tasks.device
         wide = _is_wide(rows, self.width)
@@ -67,7 +69,11 @@ class Constraints:
                 add_gram(matrix, block.stacked[expert])
         for matrix in full.values():
             mirror(matrix)
-        for each, value in zip(self.each, importance, strict=True) if importance is not None else ():
+        if importance is not None:
+            self.weigh(importance)
+
+    def weigh(self, importance: Tensor) -> None:
+        for each, value in zip(self.each, importance, strict=True):
             each.importance = value
 
     @property
@@ -94,8 +100,12 @@ class Constraints:
                 total.addcmul_(each.matrix, each.weight)
         return mirror(total)
 
+    def start(self, block: TaskVectors) -> Tensor:
+        """τ₀."""
+        return block.stacked.sum(0) if self.shares is None else torch.tensordot(self.shares, block.stacked, 1)
+
     def expand(self, block: TaskVectors) -> Expansion:
-        start = block.stacked.sum(0).mul_(self.start_share)
+        start = self.start(block)
         slope, loss = torch.zeros_like(start), start.new_zeros(())
         for vector, each in zip(block.stacked, self.each, strict=True):
             residual = start - vector

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_merge.methods.base import Merged, MergeMethod, Sweep
+from lightning_merge.methods.base import Merged, MergeMethod, Size, Sweep
 from lightning_merge.methods.linalg import reciprocal
 from lightning_merge.methods.task_vectors import TaskVectors
 
@@ -18,6 +18,9 @@ class Emr(MergeMethod):
     stores = "a head and one bit per weight"
     by_rows = True
 
+    def values_held(self, size: Size, block_rows: int) -> int:
+        return (4 * size.experts + 6) * block_rows * size.columns
+
     def survey(self, sweep: Sweep) -> None:
         self._scales = _scales(sweep(_norms))
 
@@ -29,18 +32,21 @@ class Emr(MergeMethod):
 
 
 def _elect(stacked: Tensor) -> tuple[Tensor, Tensor]:
-    sign = stacked.sum(0).sign()
+    sign = torch.where(stacked.sum(0) > 0, 1.0, -1.0)
     agreeing = (stacked * sign).clamp_(min=0)
     return sign * agreeing.amax(0), agreeing > 0
 
 
 def _norms(tasks: TaskVectors) -> Tensor:
-    """The L1 norms of each task vector, and of the unified vector under that task's mask."""
+    """The mean magnitude of each task vector, and of the unified vector under that task's mask.
+
+    The paper sums over the whole model. The authors' code, which we follow, adds up each tensor's mean.
+    """
     total = torch.zeros(2, tasks.experts, device=tasks.device)
     for block in tasks.blocks():
         unified, masks = _elect(block.stacked)
         total += torch.stack([block.stacked.abs().sum((1, 2)), (masks * unified.abs()).sum((1, 2))])
-    return total
+    return total / (tasks.shape[0] * tasks.shape[1])
 
 
 def _scales(norms: Tensor) -> Tensor:

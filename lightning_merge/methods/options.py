@@ -13,6 +13,7 @@ from lightning_merge.errors import require
 from lightning_merge.methods.base import Merged, MergeMethod, Size, Solver, Sweep
 from lightning_merge.methods.linalg import svd
 from lightning_merge.methods.task_vectors import TaskVectors
+from lightning_merge.specs import TensorSpec
 
 
 @dataclass
@@ -40,6 +41,14 @@ class WithOptions(MergeMethod):
         )
         self.stores, self.matrices_only, self.by_rows = method.stores, method.matrices_only, method.by_rows
         self.batched, self.whole_matrices = method.batched, method.whole_matrices or boosts
+        self.default_others = method.default_others
+
+    @property
+    def others_scale(self) -> float:
+        return self.method.others_scale
+
+    def takes(self, spec: TensorSpec) -> bool:
+        return self.method.takes(spec)
 
     def check(self, tasks: Sequence[str]) -> None:
         self.method.check(tasks)

@@ -30,6 +30,7 @@ class TaskVectors:
     factors: Sequence[Factors | None]  # (up, down) with τ = up @ down, for a LoRA expert
     linear: bool = True
     first_row: int = 0
+    generative: bool = False  # whether all tasks write text through one shared head
 
     @classmethod
     def of(cls, stacked: Tensor, name: str = "tensor", block_rows: int | None = None) -> TaskVectors:

@@ -3,18 +3,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_merge.methods.base import Merged, MergeMethod, Size
+from lightning_merge.methods.base import Merged, Size
+from lightning_merge.methods.every_matrix import EveryMatrixMethod
 from lightning_merge.methods.linalg import leading_triplets, svd
 from lightning_merge.methods.task_vectors import TaskVectors
 
 
 @dataclass
-class Tsv(MergeMethod):
+class Tsv(EveryMatrixMethod):
     """Each expert's leading singular triplets, made orthogonal to the others' (Gargiulo et al., 2025)."""
 
     scale: float = 1.0
-
-    matrices_only = True
 
     def merge(self, tasks: TaskVectors) -> Merged:
         moved = [vector for vector in tasks.stacked if vector.any()]

@@ -13,19 +13,20 @@ from torch import Tensor
 from lightning_merge.errors import require
 from lightning_merge.methods.base import Merged, Size, Solver
 from lightning_merge.methods.constraints import Constraint, Constraints
-from lightning_merge.methods.linalg import add_gram, conjugate_gradients, eigenpairs, gram, inner, mirror
+from lightning_merge.methods.linalg import add_gram, conjugate_gradients, eigenpairs, gram, inner, mirror, reciprocal
 from lightning_merge.methods.task_vectors import TaskVectors
 from lightning_merge.methods.wudi_direct import WudiDirect
 
 _MOST_JOINT_RANK = 1280  # the system's size grows with its square
 _POWER_STEPS = 2
 _STEPS = 15
+_FULL_STANDING = 0.5  # of the largest task vector's norm
 _FREE_FLOPS = 1e9  # a small system gets as many steps as this pays for
 
 
 @dataclass
 class TwoSided(WudiDirect):
-    """From D, `wudi_direct`'s solution with its ridge toward the mean, minimises
+    """From D, `wudi_direct`'s solution with its ridge toward the mean of the experts that moved, minimises
 
         Σᵢ ‖Lᵢᵀ(τ − τᵢ)Rᵢ‖² + `damping`·‖τ − D‖²,
 
@@ -35,6 +36,8 @@ class TwoSided(WudiDirect):
     rank: int = 128
     damping: float = 0.002
 
+    default_others = "rows"
+
     def __post_init__(self) -> None:
         require(min(self.ridge, self.rank, self.damping) > 0, "two_sided: ridge, rank and damping must be above 0.")
 
@@ -43,8 +46,13 @@ class TwoSided(WudiDirect):
 
     def solver(self, tasks: TaskVectors) -> Solver:
         """The change from D is Σ LᵢMᵢRᵢᵀ, so only the small cores Mᵢ are unknown. Their system is a sum over rows."""
-        weights = self.weights_for(tasks)
-        constraints = Constraints(tasks, weights, start_share=1 / tasks.experts)
+        if tasks.experts == 1:
+            return lambda block: Merged(block.stacked[0])
+        constraints = Constraints(tasks)
+        standing = _standing(torch.stack([each.size for each in constraints.each]), tasks.generative)
+        weights = self.weights_for(tasks) * standing
+        constraints.weigh(weights)
+        constraints.shares = standing * reciprocal(standing.sum())
         rank = min(self._rank(Size(tasks.experts, *tasks.shape)), max(len(each.matrix) for each in constraints.each))
         right = torch.zeros(tasks.experts, rank, tasks.shape[1], device=tasks.device)  # Rᵢᵀ
         to_left = right.new_zeros(tasks.experts, rank, 1)  # turns (τᵢRᵢ)ᵀ into Lᵢᵀ
@@ -70,6 +78,8 @@ class TwoSided(WudiDirect):
             # A matrix in several blocks does its first stage again, so that it is never in memory whole.
             start, outputs = last if block.shape == tasks.shape else first_stage(block)
             vector = start.addmm((cores.mT @ (outputs.mT * to_left)).flatten(0, 1).T, right.flatten(0, 1))
+            if tasks.generative:
+                vector += torch.tensordot((1 - standing) * self.weights_for(tasks).sign(), block.stacked, 1)
             return Merged(vector, {"loss": losses} if block.first_row == tasks.first_row else {})
 
         return solve
@@ -105,6 +115,17 @@ class TwoSided(WudiDirect):
             + 2 * block_rows * columns
             + joint * (columns + 4 * block_rows + 6 * joint)
         )
+
+
+def _standing(sizes: Tensor, generative: bool) -> Tensor:
+    """How fully each expert takes part in the solve, from 0 to 1, given its ‖τᵢ‖². One that did not move takes no part.
+
+    Under a shared language-model head, a light fine-tune would have the solve undo half of a heavy one, such as chat
+    training, on all the inputs that they share. So one that moved far less than the largest is added instead.
+    """
+    if not generative:
+        return (sizes > 0).float()
+    return (sizes * reciprocal(sizes.max()) / _FULL_STANDING**2).clamp(max=1).square()
 
 
 def _leading_inputs(constraint: Constraint, rank: int) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from lightning_merge.methods.adam import Adam
 from lightning_merge.methods.base import Merged, Size, Solver
 from lightning_merge.methods.constraints import ConstraintMethod, Constraints, Expansion, setup_flops
 from lightning_merge.methods.task_vectors import TaskVectors
+from lightning_merge.precision import matmul_precision
 
 LOG_EVERY = 10
 
@@ -86,12 +87,8 @@ def _in_float32(factors: Sequence[Tensor], slope: Tensor, delta: Tensor, out: Te
 
 
 def _in_tf32(factors: Sequence[Tensor], slope: Tensor, delta: Tensor, out: Tensor) -> Tensor:
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    try:
+    with matmul_precision("tf32"):
         return _in_float32(factors, slope, delta, out)
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before
 
 
 def _in_bfloat16(factors: Sequence[Tensor], slope: Tensor, delta: Tensor, out: Tensor) -> Tensor:

@@ -65,13 +65,14 @@ def _solve_low_rank(
     pieces = root.split([len(each.matrix) for each in constraints.each])
     factors = [pair for pair in block.factors if pair is not None]
     if len(factors) == block.experts:
-        up, down = torch.cat([up for up, _ in factors], dim=1), torch.cat([down for _, down in factors])
-        up *= constraints.start_share
+        shares = [1.0] * block.experts if constraints.shares is None else list(constraints.shares)
+        up = torch.cat([own_up * share for (own_up, _), share in zip(factors, shares, strict=True)], dim=1)
+        down = torch.cat([own_down for _, own_down in factors])
         start = up @ down
         own = [own_up @ (own_down @ piece.T) for (own_up, own_down), piece in zip(factors, pieces, strict=True)]
         residual = up @ (down @ root.T) - torch.cat(own, dim=1)
     else:
-        start = block.stacked.sum(0).mul_(constraints.start_share)
+        start = constraints.start(block)
         residual = torch.cat([(start - own) @ piece.T for own, piece in zip(block.stacked, pieces, strict=True)], dim=1)
     step = _divide(residual, factor)
     losses = {0: float(inner(residual, residual)), 1: float(damping**2 * inner(step, step))}

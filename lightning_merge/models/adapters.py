@@ -12,6 +12,7 @@ from lightning_merge.errors import require
 from lightning_merge.models.gnn import Encoder
 from lightning_merge.models.graphs import GraphBatch
 from lightning_merge.models.twd import edge_products, transport_plans
+from lightning_merge.precision import full_precision
 
 _TINY = 1e-12
 
@@ -98,10 +99,13 @@ class AdapterMixture(nn.Module):
         if not self.router.enabled or len(self.adapters) == 1:
             return own(encoder, graphs)[1]
         seen = [] if weights_seen is None else weights_seen
-        states = encoder(
-            graphs, lambda layer, raw: own.normalise(encoder, layer, self._mix(layer, raw, task, graphs, seen))
-        )
-        return self._mix(-1, graphs.mean_pool(states[-1]), task, None, seen)
+
+        def mix(site: int, states: Tensor, edges: GraphBatch | None) -> Tensor:
+            with full_precision(states.device):  # the temperature magnifies rounding 500 times
+                return self._mix(site, states.to(own.down.dtype), task, edges, seen)
+
+        states = encoder(graphs, lambda layer, raw: own.normalise(encoder, layer, mix(layer, raw, graphs)))
+        return mix(-1, graphs.mean_pool(states[-1]), None)
 
     def _mix(self, site: int, states: Tensor, task: int, graphs: GraphBatch | None, seen: list[Tensor]) -> Tensor:
         """Adapter i's output is h − zᵢ·upᵢᵀ. All distances follow from the thin zᵢ, so only the task's own is formed."""

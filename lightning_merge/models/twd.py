@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_merge.models.graphs import GraphBatch
+from lightning_merge.precision import full_precision
 
 EPSILON = 0.1
 ITERATIONS = 20
@@ -61,10 +62,12 @@ def twd(
 
     The backward pass holds the plan fixed, which gives the exact gradient of the entropic objective.
     """
-    cosines = torch.stack([_EdgeCosines.apply(one, other, graphs) for one, other in zip(first, second, strict=True)])
-    costs = (1 - cosines) / 2
-    moved = costs * transport_plans(costs, graphs, epsilon, iterations)
-    return graphs.sum_edges(moved)
+    with full_precision(first[0].device):
+        cosines = torch.stack(
+            [_EdgeCosines.apply(one, other, graphs) for one, other in zip(first, second, strict=True)]
+        )
+        costs = (1 - cosines) / 2
+        return graphs.sum_edges(costs * transport_plans(costs, graphs, epsilon, iterations))
 
 
 class _EdgeCosines(torch.autograd.Function):

@@ -13,7 +13,7 @@ from lightning_merge.methods.similarity import cosines, subspace_alignment, task
 from lightning_merge.methods.task_arithmetic import TaskArithmetic
 from lightning_merge.methods.task_vectors import TaskVectors
 from lightning_merge.modules.merge.schedule import size_up
-from lightning_merge.modules.merge.worker import task_vectors
+from lightning_merge.modules.merge.worker import problems
 from lightning_merge.reporting import progress
 from lightning_merge.specs import Role
 
@@ -39,16 +39,12 @@ def inspect_plan(plan: MergePlan, sar_energy: float | None, neighbours: int, dev
     gram, alignment = torch.zeros(2, count, count, dtype=torch.float64)
     signs, matrices = torch.zeros(2, count, count, dtype=torch.float64), 0
     squares: dict[str, Any] = {}
-    jobs = [
-        job
-        for job in plan.jobs
-        if job.treatment is Treatment.METHOD and job.spec.role not in (Role.BUFFER, Role.VARIANCE)
-    ]
+    jobs = [job for job in plan.jobs if job.treatment is Treatment.METHOD and job.spec.is_parameter]
     for job in progress("Inspecting", jobs):
         for name, expert in plan.experts.items():
             expert.scan(job.spec.name, f"Expert '{name}'")
         whole = sar_energy is not None and job.spec.role is Role.LINEAR
-        tasks = task_vectors(plan, size_up(job, IsoC() if whole else TaskArithmetic(), count, None), device)
+        [(_, tasks)] = problems(plan, size_up(job, IsoC() if whole else TaskArithmetic(), count, None), device)
         own = task_gram(tasks).cpu().double()
         gram += own
         signs += _sign_counts(tasks)

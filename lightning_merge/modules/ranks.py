@@ -1,7 +1,9 @@
 """Steps that all ranks take together."""
 
+import atexit
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed
@@ -14,6 +16,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+@cache
+def _leave_group_at_exit() -> None:
+    """Lightning does this for NCCL only. Gloo's threads, if they outlive the interpreter, abort the process."""
+    atexit.register(lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group())
+
+
 @dataclass(frozen=True)
 class Ranks:
     index: int = 0
@@ -21,6 +29,8 @@ class Ranks:
 
     @classmethod
     def of(cls, trainer: "Trainer") -> "Ranks":
+        if trainer.world_size > 1:
+            _leave_group_at_exit()
         return cls(trainer.global_rank, trainer.world_size)
 
     def on_all(self, work: Callable[[], T]) -> list[T]:

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification, get_linear_schedule_with_warmup
 
+from lightning_merge.checkpoints.side_files import copy_files, patch_tokenizer
 from lightning_merge.checkpoints.transformer import TransformerCheckpoint
 from lightning_merge.errors import require
 from lightning_merge.modules.expert import ExpertModule
+from lightning_merge.storage import write_json
 from lightning_merge.tasks.examples import DEFAULT_MAX_LENGTH, Tokens, length_limit
 from lightning_merge.tasks.rows import Rows
 from lightning_merge.tasks.task import Task
@@ -29,6 +31,7 @@ class TextExpertModule(ExpertModule):
         require(0 <= warmup <= 1, f"--warmup is a share of all steps, from 0 to 1, not {warmup}.")
         super().__init__(model, replace(task, max_length=max_length))
         self.tokenizer, self.lr, self.weight_decay, self.warmup = tokenizer, lr, weight_decay, warmup
+        self._base: TransformerCheckpoint | None = None
 
     @classmethod
     def from_base(cls, base: TransformerCheckpoint, task: Task, rows: Rows, **settings: float) -> "TextExpertModule":
@@ -51,7 +54,9 @@ class TextExpertModule(ExpertModule):
         state = {slot.key: base.read(name) for name, slot in slots.items() if name in base.specs}
         model = mapping[type(config)].from_pretrained(None, config=config, state_dict=state, dtype=torch.float32)
         model.config.architectures = [type(model).__name__]
-        return cls(model, tokenizer, task.scaled_to(rows.targets), **settings)
+        module = cls(model, tokenizer, task.scaled_to(rows.targets), **settings)
+        module._base = base
+        return module
 
     def encode(self, rows: Rows) -> Tokens:
         assert self.task.max_length is not None
@@ -66,14 +71,23 @@ class TextExpertModule(ExpertModule):
             {"params": [each for each in parameters if each.ndim > 1], "weight_decay": self.weight_decay},
             {"params": [each for each in parameters if each.ndim <= 1], "weight_decay": 0.0},
         ]
-        # Lightning cannot clip gradients for a fused optimizer under mixed precision.
-        optimizer = torch.optim.AdamW(groups, lr=self.lr, fused="mixed" not in self.trainer.precision or None)
+        # A fused optimizer unscales float16's gradients itself, too late for them to be clipped.
+        optimizer = torch.optim.AdamW(groups, lr=self.lr, fused=self.trainer.precision != "16-mixed" or None)
         steps = int(self.trainer.estimated_stepping_batches)
         require(
             steps > 0, "The learning rate needs an end to decay to: set --trainer.max_epochs or --trainer.max_steps."
         )
         schedule = get_linear_schedule_with_warmup(optimizer, round(self.warmup * steps), steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        if self.trainer.precision != "bf16-mixed" or not gradient_clip_val:
+            return super().configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        # Lightning refuses this for any fused optimizer under mixed precision, though bfloat16 scales nothing.
+        clip = torch.nn.utils.clip_grad_value_ if gradient_clip_algorithm == "value" else torch.nn.utils.clip_grad_norm_
+        clip(self.parameters(), gradient_clip_val)
 
     def describe_network(self) -> dict[str, Any]:
         model: Any = self.model
@@ -82,4 +96,11 @@ class TextExpertModule(ExpertModule):
     def write_network(self, folder: Path) -> None:
         model: Any = self.model
         model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+        if self._base is None:
+            self.tokenizer.save_pretrained(folder)
+        else:
+            write_json(folder / "config.json", self._base.stored_config.patched(model.config))
+            copy_files(self._base.tokenizer_files() | self._base.other_files(), folder)
+        changes = {"model_max_length": self.task.max_length}
+        borrows_padding = self.tokenizer.pad_token == self.tokenizer.eos_token
+        patch_tokenizer(folder, changes | ({"pad_token": self.tokenizer.pad_token} if borrows_padding else {}))

@@ -12,8 +12,9 @@ from pytorch_lightning.loggers import TensorBoardLogger
 
 from lightning_merge.modules.launch import build_trainer
 from lightning_merge.modules.ranks import Ranks
+from lightning_merge.outputs import OutputFolder
 from lightning_merge.reporting import note, progress
-from lightning_merge.storage import OutputFolder, writing
+from lightning_merge.storage import writing
 
 RESUME_FILE = "last.ckpt"
 
@@ -61,17 +62,19 @@ class TrainingRun:
         """Trains, then has rank zero `write` the result. Only a run with the same `identity` is continued."""
         trainer = self.trainer
         trainer.callbacks += [_Seeds(seed), _Progress(), _Resume(self.folder.staging, checkpoint_every)]  # type: ignore[attr-defined]
+        identity = {**identity, "trainer settings": _describe(self.settings)}
         try:
-            # Before fit starts the other ranks, so that they all find the same checkpoint.
-            if trainer.is_global_zero:
-                self.folder.acquire()
-                with writing(self.folder.path):
-                    self.folder.claim({**identity, "trainer settings": _describe(self.settings)}, RESUME_FILE)
+            with writing(self.folder.path):
+                if trainer.is_global_zero:
+                    self.folder.acquire()
+                    self.folder.claim(identity, RESUME_FILE)
                     self.model_folder.mkdir(exist_ok=True)
-            resume = self.folder.staging / RESUME_FILE
-            if resume.exists():
-                note(f"Continuing from {resume}.")
-            trainer.fit(module, datamodule=data, ckpt_path=resume if resume.exists() else None, weights_only=True)
+                # Under torchrun, a rank can get here before rank zero has removed another run's checkpoint.
+                resume = self.folder.staging / RESUME_FILE
+                resumes = self.folder.continues(identity) and resume.exists()
+                if resumes:
+                    note(f"Continuing from {resume}.")
+                trainer.fit(module, datamodule=data, ckpt_path=resume if resumes else None, weights_only=True)
             Ranks.of(trainer).on_first(lambda: self._publish(write))
         finally:
             self.folder.release()

@@ -109,6 +109,10 @@ def _read_row(name: str, entry: dict[str, Any], shared: Stages, seeds: Any) -> R
         isinstance(seeds, list | tuple) and seeds and all(type(seed) is int for seed in seeds),
         f"seeds must be a list of whole numbers, as in [0, 1, 2], not {seeds!r}.",
     )
+    require(
+        len(seeds) * size <= MOST_TRIALS,
+        f"{len(seeds):,} seeds of {size:,} settings are more than the {MOST_TRIALS} models that a study takes.",
+    )
     select = entry.get("select", False)
     require(isinstance(select, bool) and (grid or not select), "select is true or false, and needs a grid.")
     published = mapping(entry.get("published"), "published")
@@ -143,15 +147,16 @@ def _at(stages: Stages, point: Mapping[str, Any]) -> Stages:
 def _over_seeds(stages: Stages, seeds: Sequence[int]) -> list[Stages]:
     """Stages that draw no random numbers, or that name their own seed, run once."""
     trials = []
-    for seed in seeds:
+    for seed in dict.fromkeys(seeds):
         trial = copy.deepcopy(stages)
         for stage, options in trial.items():
             if stage in ("gmerge", "align"):
                 options.setdefault("seed", seed)
             if isinstance(options.get("method"), dict) and options["method"].get("dare"):
                 options["method"].setdefault("seed", seed)
-        if trial not in trials:
-            trials.append(trial)
+        if trial == stages:
+            return [trial]
+        trials.append(trial)
     return trials
 
 

@@ -11,18 +11,21 @@ from typing import Any
 import xxhash
 
 import lightning_merge
-from lightning_merge.checkpoints.opening import open_checkpoint, open_experts, split_names
+from lightning_merge.checkpoints.opening import open_checkpoint, open_experts, require_single_model, split_names
 from lightning_merge.checkpoints.pretrained import resolve_pretrained
 from lightning_merge.errors import UserError, require
 from lightning_merge.methods import build_method, describe_method
 from lightning_merge.models.adapters import Router
+from lightning_merge.modules.evaluation.evaluator import NOTHING_TO_SCORE, prepare_exams
 from lightning_merge.modules.gmerging import coarse_method
 from lightning_merge.modules.launch import build_trainer
+from lightning_merge.modules.serving.opening import task_of
 from lightning_merge.settings import build, check_task_name, named_values, typed_options
 from lightning_merge.studies.design import Stages, mapping, overlay
 from lightning_merge.studies.step import MODEL, Step
 from lightning_merge.tasks.catalog import built_in_files, built_in_name, data_root, find_task
 from lightning_merge.tasks.own_tables import file_hash
+from lightning_merge.tasks.task import Task
 
 _SET_BY_STUDY = {
     "base",
@@ -50,8 +53,12 @@ class Planner:
     data: str | None
     hardware: dict[str, Any]
     trust_remote_code: bool
+    merge_defaults: dict[str, Any]  # those of the release that began the study, where they differ from today's
     experts: dict[str, str] = field(default_factory=dict)
     training: dict[str, Step] = field(default_factory=dict)  # the experts that the study makes
+    input_files: list[Path] = field(default_factory=list)
+    _reused: dict[str, Task | None] = field(default_factory=dict)  # what each expert that is not trained here predicts
+    _scorable: set[str] = field(default_factory=set)
     _identities: dict[str, Any] = field(default_factory=dict)
     _built_in: dict[str, str] = field(default_factory=dict)  # expert → the built-in task whose rows it reads
     _hashes: dict[Path, str] = field(default_factory=dict)
@@ -59,13 +66,16 @@ class Planner:
 
     @cached_property
     def origin(self) -> Any:
-        return open_checkpoint(resolve_pretrained(self.base, self.data), trust_remote_code=self.trust_remote_code)
+        origin = open_checkpoint(resolve_pretrained(self.base, self.data), trust_remote_code=self.trust_remote_code)
+        require_single_model(origin)
+        return origin
 
     @cached_property
     def _base_hash(self) -> list[Any]:
         return self._contents(self.origin)
 
     def _contents(self, checkpoint: Any) -> list[Any]:
+        self.input_files += [path.resolve() for path in checkpoint.files()]
         described_by = [path for name in _DESCRIPTIONS if (path := checkpoint.source.folder / name).exists()]
         return [checkpoint.digest(), checkpoint.task, list(map(self._hash, described_by))]
 
@@ -88,6 +98,7 @@ class Planner:
                 ).items()
                 self.origin.layout({name: expert})
                 path, identity = expert.source.pinned, self._contents(expert)
+                self._reused[name] = task_of(name, expert)
                 task = expert.task.get("dataset") if expert.task else name
             else:
                 assert name is not None
@@ -120,7 +131,7 @@ class Planner:
         wanted = {"gmerge": "molecule", "align": "text"}
         for stage in stages.keys() & wanted.keys():
             require(self.origin.modality == wanted[stage], f"{stage} is for {wanted[stage]} models.")
-        options = self._checked(command, stages[command])
+        options = self._checked(command, (self.merge_defaults if command == "merge" else {}) | stages[command])
         reads = command == "gmerge" or ("method" in options and build_method(options["method"]).needs != "no data")
         inputs = [self._base_hash, self._identities, self._row_hashes(options) if reads else None]
         step = self._step(command, label, options, inputs, {**places, "data": self.data})
@@ -139,8 +150,18 @@ class Planner:
             "evaluate's files are the rows to report on, so nothing can be selected beside them. Leave one out.",
         )
         require(model.command == "gmerge" or not options.get("router"), "evaluate's router needs gmerge.")
+        self._require_scorable(options)
         places = {"experts": self.experts, "data": self.data}
         return self._step("evaluate", label, options, self._row_hashes(options), places, model)
+
+    def _require_scorable(self, options: Mapping[str, Any]) -> None:
+        """Makes evaluate's own checks on the reused experts, before anything is merged."""
+        chosen = [named_values(options.get(key), key, list(self.experts)) for key in ("tasks", "classes", "files")]
+        question = json.dumps([options["split"], chosen])
+        if self._reused and question not in self._scorable:
+            exams = prepare_exams(self._reused, data_root(self.data), options["split"], None, *chosen)
+            require(exams or self.training, NOTHING_TO_SCORE)
+            self._scorable.add(question)
 
     def _checked(self, command: str, options: Mapping[str, Any]) -> dict[str, Any]:
         function = getattr(lightning_merge, command)
@@ -205,7 +226,10 @@ class Planner:
         defaults = {key: each.default for key, each in parameters.items() if key not in _SET_BY_STUDY}
         settings = {**defaults, **options, "files": None}
         if command == "merge":
-            settings["method"] = describe_method(build_method(settings["method"]))
+            method = build_method(settings["method"])
+            settings["method"] = describe_method(method)
+            if settings["others"] is None and method.default_others == "base":
+                settings["others"] = "base"
         ignored = _WITHOUT_EFFECT | ({"devices", "accelerator"} if command == "evaluate" else set())
         settings = {key: value for key, value in settings.items() if value is not None and key not in ignored}
         # The experts' order counts: a list of weights follows it.

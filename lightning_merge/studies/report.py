@@ -1,9 +1,9 @@
 """Writes a study's record as HTML, Markdown, CSV and TensorBoard's HParams."""
 
 import io
-import shutil
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,8 @@ def write_report(folder: Path, results: Mapping[str, Any]) -> None:
 
 def _write_pages(folder: Path, results: Mapping[str, Any]) -> None:
     for old in folder.glob("figures/figure-*.png"):
-        old.unlink()
+        if old.stem.removeprefix("figure-").isdigit():
+            old.unlink()
     parts: list[Part] = []
     for block in outline(results):
         count = sum(isinstance(part, Picture) for part in parts)
@@ -73,7 +74,10 @@ def _flatten(line: Line, split: str | None, tasks: list[str]) -> dict[str, Any]:
 
 def _write_hparams(folder: Path, results: Mapping[str, Any]) -> None:
     """TensorBoard takes its columns from one run, so every run names them all."""
-    shutil.rmtree(folder, ignore_errors=True)
+    for old in folder.glob("*/events.out.tfevents.*"):
+        old.unlink()
+        with suppress(OSError):
+            old.parent.rmdir()
     lines = [line for line in all_lines(results) if line.test or line.variant["selection"]]
     keys = dict.fromkeys((key for line in lines for key in line.variant["settings"]), "")
     names = [(split, key) for split in ("test", "selection") for key in MEANS]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning_merge.ownership import foreign_files
 from lightning_merge.reporting import note, progress
 from lightning_merge.storage import read_record, write_record
 from lightning_merge.studies.step import JOB_FILE, LOG_FILE, MODEL, RESULT_FILE, Step
@@ -15,8 +16,8 @@ _LOG_TAIL = 4000
 
 
 class Runner:
-    def __init__(self, logs: Path) -> None:
-        self.logs = logs
+    def __init__(self, logs: Path, inputs: Sequence[Path]) -> None:
+        self.logs, self.inputs = logs, inputs
         self.errors: dict[Step, str] = {}  # of this run: the next one tries again
         self.worker = Worker()
         self._results: dict[Step, dict[str, Any]] = {}
@@ -54,6 +55,8 @@ class Runner:
     def delete_models(self, steps: Sequence[Step], spared: set[Step]) -> None:
         for step in steps:
             if step.command != "finetune" and step not in spared and step.model.exists():
+                if foreign_files(step.model) or any(path.is_relative_to(step.model) for path in self.inputs):
+                    continue
                 # Under another name first: half a model must never pass for a whole one.
                 shutil.rmtree(step.folder / "deleted", ignore_errors=True)
                 shutil.rmtree(step.model.rename(step.folder / "deleted"))

@@ -1,5 +1,6 @@
 """Inputs encoded for a network, and the order in which they are batched."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +11,13 @@ import torch
 from lightning_merge.errors import require
 from lightning_merge.reporting import note
 from lightning_merge.tasks.rows import Inputs
+from lightning_merge.tasks.tables import BROKEN_TEXT, is_broken_text
 
 DEFAULT_MAX_LENGTH = 512
 INFERENCE_BATCH = 64
 _BUCKET_BATCHES = 50
 _CHARACTERS_PER_TOKEN = 100
+_TOKENIZING = threading.Lock()  # a tokenizer keeps its truncation setting between calls, and tasks share one
 
 
 class Examples(ABC):
@@ -73,21 +76,29 @@ class Tokens(Examples):
     def encode(cls, tokenizer: Any, inputs: Sequence[Inputs], max_length: int) -> "Tokens":
         # No token is this long, so the cut only saves tokenizing what would be dropped anyway.
         most = _CHARACTERS_PER_TOKEN * max_length
-        columns = [[text.strip()[:most] for text in column] for column in zip(*inputs, strict=True)]
-        fields = dict(tokenizer(*columns, return_attention_mask=False, verbose=False)) if inputs else {"input_ids": []}
-        long = [index for index, ids in enumerate(fields["input_ids"]) if len(ids) > max_length]
-        if long:
-            cut = tokenizer(
-                *([column[index] for index in long] for column in columns), truncation=True, max_length=max_length
+        broken = {index for index, texts in enumerate(inputs) if any(map(is_broken_text, texts))}
+        columns = [
+            ["" if index in broken else text.strip()[:most] for index, text in enumerate(column)]
+            for column in zip(*inputs, strict=True)
+        ]
+        with _TOKENIZING:
+            fields = (
+                dict(tokenizer(*columns, return_attention_mask=False, verbose=False)) if inputs else {"input_ids": []}
             )
-            for name, values in fields.items():
-                for index, ids in zip(long, cut[name], strict=True):
-                    values[index] = ids
+            long = [index for index, ids in enumerate(fields["input_ids"]) if len(ids) > max_length]
+            if long:
+                cut = tokenizer(
+                    *([column[index] for index in long] for column in columns), truncation=True, max_length=max_length
+                )
+                for name, values in fields.items():
+                    for index, ids in zip(long, cut[name], strict=True):
+                        values[index] = ids
         tokens = cls(fields, tokenizer.pad_token_id or 0, tokenizer.padding_side == "left")
         tokens.truncated = len(long)
         tokens.errors |= {
             index: "the text is empty" for index, texts in enumerate(inputs) if not "".join(texts).strip()
         }
+        tokens.errors |= dict.fromkeys(broken, BROKEN_TEXT)
         return tokens
 
     def batch(self, indices: Sequence[int]) -> dict[str, torch.Tensor]:

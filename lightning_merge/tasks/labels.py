@@ -1,15 +1,20 @@
 """Label cells as numbers. A row or cell without a label is NaN."""
 
+import json
 import math
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 
 from lightning_merge.errors import UserError
-from lightning_merge.tasks.tables import Table, simplify
+from lightning_merge.tasks.tables import Table
 
 Cells = Sequence[tuple[int, str]]  # (line, text)
 
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?(\d++([.,]\d*+)?|[.,]\d++)([eE][+-]?\d++)?")
+_WHOLE_NUMBER = re.compile(r"\+?(-?\d++)([.,]0*+)?")
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W_])[\s_-]++(?=[^\W\d_])|(?<=[^\W\d_])[\s_-]++(?=\d)")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _NOT_MEASURED = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 _YES_NO = {"1": 1.0, "true": 1.0, "yes": 1.0, "active": 1.0, "0": 0.0, "false": 0.0, "no": 0.0, "inactive": 0.0}
@@ -27,12 +32,32 @@ def is_missing(cell: str) -> bool:
     return cell.strip().casefold() in _NOT_MEASURED
 
 
+def number_in(cell: str) -> float:
+    return float(_plain(cell).replace(",", "."))
+
+
 def class_key(cell: str) -> str:
-    """One spelling for a class: 1.0 is 1, and 'Not Entailment' is not_entailment."""
+    """One spelling for a class: 1.0 is 1, and 'Not Entailment' is not_entailment. But A- is not A, nor 1.10 1.1."""
+    if whole := _WHOLE_NUMBER.fullmatch(_plain(cell)):
+        return whole[1]
     if is_number(cell):
-        value = float(_plain(cell).replace(",", "."))
-        return str(int(value)) if value.is_integer() else str(value)
-    return simplify(cell.strip())
+        return _plain(cell).replace(",", ".")
+    return _BETWEEN_WORDS.sub("", unicodedata.normalize("NFC", _plain(cell))).casefold()
+
+
+def is_list(cell: str) -> bool:
+    """Whether a cell holds several values, as JSON or as Python prints them."""
+    if not cell.lstrip().startswith(("[", "{")):
+        return False
+    try:
+        return isinstance(json.loads(cell.replace("'", '"')), list | dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def is_signed(cells: Cells) -> bool:
+    """In a column of only -1 and 1, -1 is the negative class. Elsewhere it means unlabelled."""
+    return {class_key(cell) for cell in {cell for _, cell in cells} if not is_missing(cell)} == {"-1", "1"}
 
 
 def is_unlabelled(cell: str) -> bool:
@@ -46,7 +71,7 @@ def _refuse(table: Table, column: str, line: int, cell: str, problem: str) -> Us
 def parse_numbers(table: Table, column: str, cells: Cells) -> list[float]:
     present = [(line, _plain(cell)) for line, cell in cells if not is_missing(cell)]
     for line, cell in present:
-        if not is_number(cell) or not math.isfinite(float(cell.replace(",", "."))):
+        if not is_number(cell) or not math.isfinite(number_in(cell)):
             raise _refuse(table, column, line, cell, "is not a plain number. Fix the cell, or empty it.")
     commas, points = ([each for each in present if mark in each[1]] for mark in ",.")
     if commas and points:
@@ -56,16 +81,22 @@ def parse_numbers(table: Table, column: str, cells: Cells) -> list[float]:
         raise _refuse(
             table, column, *doubtful[0], "may be a decimal or thousands. Save numbers without grouping, as 1234.5."
         )
-    return [math.nan if is_missing(cell) else float(_plain(cell).replace(",", ".")) for _, cell in cells]
+    return [math.nan if is_missing(cell) else number_in(cell) for _, cell in cells]
 
 
 def parse_classes(table: Table, column: str, cells: Cells, classes: Sequence[str], by_index: bool) -> list[float]:
     """`by_index` also accepts 0, 1, … for the classes in order."""
     indices = {str(index): index for index in range(len(classes))} if by_index else {}
     indices |= {class_key(name): index for index, name in enumerate(classes)}
+    keys = {cell: class_key(cell) for cell in {cell for _, cell in cells}}
+    # Another file may spell the class 1.5 as 1.50. That is clear if it is the file's only spelling of that number.
+    spellings = Counter(number_in(key) for key in set(keys.values()) if is_number(key))
+    for key in {key for key in keys.values() if is_number(key) and spellings[number_in(key)] == 1} - indices.keys():
+        same = [index for index, name in enumerate(classes) if is_number(name) and number_in(name) == number_in(key)]
+        indices |= {key: same[0]} if len(same) == 1 else {}
     values = []
     for line, cell in cells:
-        index = indices.get(class_key(cell), math.nan if is_unlabelled(cell) else None)
+        index = indices.get(keys[cell], math.nan if is_unlabelled(cell) else None)
         if index is None:
             raise _refuse(table, column, line, cell, f"is none of the classes {', '.join(classes[:20])}.")
         values.append(float(index))
@@ -77,7 +108,8 @@ def is_yes_or_no(cell: str) -> bool:
 
 
 def parse_binary(table: Table, column: str, cells: Cells) -> list[float]:
-    meanings = {cell: _YES_NO.get(class_key(cell)) for cell in {cell for _, cell in cells}}
+    words = _YES_NO | ({"-1": 0.0} if is_signed(cells) else {})
+    meanings = {cell: words.get(class_key(cell)) for cell in {cell for _, cell in cells}}
     for line, cell in cells:
         if meanings[cell] is None and cell and not (is_missing(cell) or is_unlabelled(cell)):
             raise _refuse(

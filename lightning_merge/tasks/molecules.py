@@ -24,6 +24,7 @@ _PARALLEL_FROM = 4000
 
 
 def compute(function: Featuriser, smiles: Sequence[str]) -> Arrays:
+    smiles = [each.encode(errors="backslashreplace").decode() for each in smiles]  # RDKit then rejects a lone surrogate
     chunks = [smiles[start : start + _CHUNK] for start in range(0, max(1, len(smiles)), _CHUNK)]
     workers = min(len(chunks), torch.get_num_threads()) if len(smiles) >= _PARALLEL_FROM else 1
     results = joblib.Parallel(workers, return_as="generator")(map(joblib.delayed(function), chunks))

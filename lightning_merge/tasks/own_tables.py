@@ -6,9 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from lightning_merge.errors import require, warn
+from lightning_merge.errors import UserError, require, warn
 from lightning_merge.reporting import note
-from lightning_merge.tasks.labels import Cells, class_key, is_missing, is_number, is_unlabelled, is_yes_or_no
+from lightning_merge.tasks.labels import (
+    Cells,
+    class_key,
+    is_list,
+    is_missing,
+    is_number,
+    is_signed,
+    is_unlabelled,
+    is_yes_or_no,
+    number_in,
+)
 from lightning_merge.tasks.rows import Rows, read_columns, read_rows
 from lightning_merge.tasks.tables import Table
 from lightning_merge.tasks.task import Objective, Split, Task
@@ -45,11 +55,16 @@ def define_task(
         split: {"path": str(each.path.resolve()), "sha256": file_hash(each.path)} for split, each in tables.items()
     }
     task = Task(name, modality, tuple(inputs), tuple(labels), "number", "pearson_spearman", files=records)
+    for label, column in zip(labels, columns, strict=True):
+        for line, cell in (each for each in column if is_list(each[1])):
+            raise UserError(
+                f"{table.path}, line {line}: '{label}' holds a list, {cell[:40]}, and finetune takes one label a row."
+            )
     cells = {cell for column in columns for _, cell in column}
     chosen = _choose_objective(modality, cells) if objective is None else objective
     if chosen == "number":
         return task
-    ignored = sum(class_key(cell) == "-1" for column in columns for _, cell in column)
+    ignored = sum(class_key(cell) == "-1" for column in columns if not is_signed(column) for _, cell in column)
     if ignored:
         warn(f"{table.path} has {ignored} labels of -1, which means unlabelled. If -1 is a class, rename it.")
     if modality == "molecule":
@@ -64,15 +79,16 @@ def _choose_objective(modality: str, cells: set[str]) -> Objective:
     if modality == "molecule":
         measured = any(not is_yes_or_no(key) and key != "-1" for key in numbers)
     else:
-        measured = any("." in key for key in numbers) or len(numbers) > _MOST_WHOLE_NUMBER_CLASSES
+        measured = any(not number_in(key).is_integer() for key in numbers) or len(numbers) > _MOST_WHOLE_NUMBER_CLASSES
     note(f"Reading the labels as {'numbers' if measured else 'classes'}. --objective changes that.")
     return "number" if measured else "classes"
 
 
 def _find_classes(table: Table, cells: Cells) -> tuple[str, ...]:
     names: dict[str, str] = {}
+    signed = is_signed(cells)
     for _, cell in cells:
-        if not is_unlabelled(cell):
+        if not is_unlabelled(cell) or (signed and cell.strip()):
             names.setdefault(class_key(cell), class_key(cell) if is_number(cell) else cell.strip())
     if all(is_number(name) or is_missing(name) for name in names.values()):
         for line, cell in cells:
@@ -84,7 +100,7 @@ def _find_classes(table: Table, cells: Cells) -> tuple[str, ...]:
         2 <= len(names) <= MOST_CLASSES,
         f"{table.path} has {len(names)} different labels, and a classifier needs 2 to {MOST_CLASSES}. Check --labels.",
     )
-    order = sorted(names, key=lambda key: (0, float(key), "") if is_number(key) else (1, 0.0, key))
+    order = sorted(names, key=lambda key: (0, float(key), key) if is_number(key) else (1, 0.0, key))
     return tuple(names[key] for key in order)
 
 

@@ -10,13 +10,23 @@ if TYPE_CHECKING:
 Records = Iterator[tuple[int, dict[str, Any] | str]]
 
 
+class _TypedFloat(float):
+    """A number that prints as it was typed, so that the classes 1.1 and 1.10 stay apart."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
 def json_lines(table: "Table") -> Records:
     with table.open() as handle:
         for number, line in enumerate(handle, start=1):
             if line.strip():
                 try:
-                    record = json.loads(line)
-                except ValueError as error:
+                    record = json.loads(line, parse_float=_TypedFloat)
+                except (ValueError, RecursionError) as error:
                     yield number, f"not JSON ({error})"
                 else:
                     yield number, record if isinstance(record, dict) else "not a JSON object"

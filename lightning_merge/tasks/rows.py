@@ -50,7 +50,8 @@ class Rows:
     def split_off(self, count: int) -> tuple["Rows", "Rows"]:
         """(rest, about `count` rows), chosen by the text's hash: no seed or row order changes it, and repeats stay together."""
         keys = [
-            xxhash.xxh3_64_intdigest(" ".join(" ".join(inputs).casefold().split()).encode()) for inputs in self.inputs
+            xxhash.xxh3_64_intdigest(" ".join(" ".join(inputs).casefold().split()).encode(errors="surrogatepass"))
+            for inputs in self.inputs
         ]
         cutoff = max(sorted(keys)[: max(1, count)], default=0)
         return (

@@ -18,7 +18,11 @@ MAX_CELL_CHARACTERS = 10_000_000
 DELIMITED = (".csv", ".tsv", ".txt", ".tab")
 FORMATS = (*DELIMITED, ".jsonl", ".ndjson", ".json", ".parquet", ".smi", ".sdf")
 
+BROKEN_TEXT = "the text holds half of a Unicode character (a lone surrogate)"
+
 _HEADER_WITHIN_LINES = 20
+_NO_DELIMITER = "\x1f"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
@@ -28,10 +32,34 @@ class Row(NamedTuple):
     line: int
     cells: list[str]
     error: str = ""
+    readable: bool = True  # if not, the cells are empty and only the error counts
+
+
+class _Header(NamedTuple):
+    number: int
+    delimiter: str
+    cells: list[str]
+    found: int  # of the wanted columns
+    filled: int
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != "\t"), [])
+
+
+def _is_title(first: _Header, second: _Header, lines: Sequence[str]) -> bool:
+    """Whether a lone cell that spells a column's name only heads a wider table, whose real header is `second`."""
+    above, below = (
+        [_split(line, second.delimiter) for line in part if line.strip()]
+        for part in (lines[: second.number], lines[second.number + 1 :])
+    )
+    only_titles_above = all(sum(bool(cell.strip()) for cell in cells) <= 1 for cells in above)
+    as_wide = sum(len(cells) == len(second.cells) for cells in below)
+    return first.filled == 1 < second.filled and only_titles_above and 2 * as_wide > len(below)
 
 
 def simplify(name: str) -> str:
-    """A column's or class's name, without its case, spaces or separators."""
+    """A column's name, without its case, spaces or separators."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold() or name
 
 
@@ -55,6 +83,7 @@ class Table:
         )
         self.delimiter = "," if self.format == ".csv" else "\t"
         self.quoted, self._skip = quoted, 0
+        self._whole_lines = False  # in a file of one column, a comma is text
         with self._reading():
             self.columns = list(header) if header else self._find_header(wanted)
         self.wanted = [self.index(name) for name in wanted]
@@ -67,11 +96,19 @@ class Table:
         return matches[0]
 
     def __iter__(self) -> Iterator[Row]:
+        """The rows to learn from: not the empty ones, nor the header where joined files repeat it."""
+        repeats_header = self.format in DELIMITED
+        for row in self.every_row():
+            is_empty = row.readable and not "".join(row.cells).strip()
+            if not is_empty and not (repeats_header and row.cells == self.columns):
+                yield row
+
+    def every_row(self) -> Iterator[Row]:
         with self._reading():
             for line, cells in self._delimited_rows() if self.format in DELIMITED else self._record_rows():
                 if isinstance(cells, str):
-                    yield Row(line, [""] * len(self.columns), cells)
-                elif "".join(cells).strip():
+                    yield Row(line, [""] * len(self.columns), cells, readable=False)
+                else:
                     yield self._fit(line, cells)
 
     def _fit(self, line: int, cells: list[str]) -> Row:
@@ -105,19 +142,28 @@ class Table:
             return self._record_columns(wanted)
         with self.open() as handle:
             lines = list(islice(handle, _HEADER_WITHIN_LINES))
-        candidates = []
-        for number, line in enumerate(lines):
-            for delimiter in dict.fromkeys([self.delimiter, *",\t;|"]):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != "\t"), [])
-                found = sum(bool(find_column(cells, name)) for name in wanted)
-                candidates.append((found, sum(bool(cell.strip()) for cell in cells), -number, delimiter, cells))
-        require(any(each[1] for each in candidates), f"{self.path} is empty.")
-        # A title can spell a column's name, but it fills fewer cells than the header does.
-        _, _, number, self.delimiter, cells = max(candidates, key=lambda each: each[:3])
-        self._skip = 1 - number
+        candidates = [self._as_header(number, line, wanted) for number, line in enumerate(lines) if line.strip()]
+        require(any(each.filled for each in candidates), f"{self.path} is empty.")
+        fitting = [each for each in candidates if each.found == len(wanted) and each.filled]
+        if not fitting:  # the nearest line, so that the error can list its columns
+            header = max(candidates, key=lambda each: (each.found, each.filled))
+        else:
+            header = fitting[1] if fitting[1:] and _is_title(fitting[0], fitting[1], lines) else fitting[0]
+        self._skip, self.delimiter = header.number + 1, header.delimiter
+        cells = list(header.cells)
+        self._whole_lines = len(cells) == 1
         while not cells[-1].strip():
             cells.pop()
         return cells
+
+    def _as_header(self, number: int, line: str, wanted: Sequence[str]) -> _Header:
+        """A line, split by the delimiter under which it looks most like the header."""
+        readings = []
+        for delimiter in dict.fromkeys([self.delimiter, *",\t;|"]):
+            cells = _split(line, delimiter)
+            found = sum(bool(find_column(cells, name)) for name in wanted)
+            readings.append(_Header(number, delimiter, cells, found, sum(bool(cell.strip()) for cell in cells)))
+        return max(readings, key=lambda each: (each.found, each.filled))
 
     def _has_stray_quotes(self) -> bool:
         """Tab-separated files often use no quoting at all: every line is one row, and a quote is just a character."""
@@ -134,9 +180,10 @@ class Table:
         tabs = self.delimiter == "\t"
         quoted = self.quoted and not (tabs and self._has_stray_quotes())
         with self.open() as handle:
+            last_line = ""
             reader = csv.reader(
-                islice(handle, self._skip, None),
-                delimiter=self.delimiter,
+                (last_line := each for each in islice(handle, self._skip, None)),
+                delimiter=_NO_DELIMITER if self._whole_lines else self.delimiter,
                 quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
                 skipinitialspace=not tabs,
                 strict=True,
@@ -144,7 +191,7 @@ class Table:
             line = self._skip + 1
             try:
                 for cells in reader:
-                    if cells[: len(self.columns)] != self.columns:  # joined files repeat their header
+                    if len(cells) > 1 or (cells and last_line.strip()):  # a wholly blank line is no row
                         yield line, [cell.replace("\r\n", "\n") for cell in cells]
                     line = self._skip + reader.line_num + 1
             except csv.Error as error:
@@ -175,6 +222,11 @@ class Table:
     def _record_rows(self) -> Iterator[tuple[int, list[str] | str]]:
         for line, record in self._records(self._smiles_column):
             yield line, record if isinstance(record, str) else [_text(record.get(column)) for column in self.columns]
+
+
+def is_broken_text(text: str) -> bool:
+    """JSON can spell half of a character, such as \\ud83d, which no tokenizer or file takes."""
+    return not text.isascii() and _SURROGATE.search(text) is not None
 
 
 def _text(value: Any) -> str:

@@ -53,9 +53,7 @@ class Task:
         if self.objective == "binary":
             losses = functional.binary_cross_entropy_with_logits(outputs.float(), targets, reduction="none")
         else:
-            losses = (
-                (self.values(outputs.float()) - targets) / outputs.new_tensor(self.spread or 1.0).float()
-            ).square()
+            losses = ((self.values(outputs) - targets) / targets.new_tensor(self.spread or 1.0)).square()
         return (losses * known).sum() / known.sum().clamp(min=1)
 
     def values(self, outputs: Tensor) -> Tensor:
@@ -64,6 +62,7 @@ class Task:
             return outputs.softmax(-1)
         if self.objective == "binary":
             return torch.sigmoid(outputs)
+        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))  # float16 ends at 65,504
         return outputs * outputs.new_tensor(self.spread or 1.0) + outputs.new_tensor(self.mean or 0.0)
 
     @property

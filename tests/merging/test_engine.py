@@ -7,7 +7,7 @@ from pytorch_lightning import Trainer
 from lightning_merge import InputWarning, MergeModule, UserError, merge
 from tests import tiny
 from tests.methods import oracles
-from tests.methods.helpers import relative_error
+from tests.methods.helpers import relative_error, tolerance
 
 BIAS = "encoder.layer.0.output.dense.bias"
 
@@ -26,7 +26,9 @@ def merged_vector(bert, key):
 @pytest.mark.parametrize(("others", "share"), [("base", 0), ("mean", 1 / 3), ("sum", 1)])
 def test_matrix_methods_merge_linear_weights_and_others_get_the_rest(bert, others, share):
     merge(**bert, out="out", others=others, exclude=[r"layer\.1\."])
-    assert relative_error(merged_vector(bert, tiny.QUERY), oracles.two_sided(vectors(bert, tiny.QUERY))) < 1e-4
+    assert relative_error(merged_vector(bert, tiny.QUERY), oracles.two_sided(vectors(bert, tiny.QUERY))) < tolerance(
+        "two_sided"
+    )
     for key in (BIAS, "embeddings.word_embeddings.weight", "embeddings.LayerNorm.weight", tiny.QUERY.replace("0", "1")):
         torch.testing.assert_close(merged_vector(bert, key), share * vectors(bert, key).sum(0), rtol=0, atol=3e-7)
 

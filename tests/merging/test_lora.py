@@ -44,7 +44,7 @@ def assert_same_as_full(base, experts, method, **options):
 )
 def test_adapters_merge_as_their_full_models(settings, method):
     base = tiny.save(tiny.llama(), "base")
-    assert_same_as_full(base, [adapter(base, "a", 1, **settings), adapter(base, "b", 2)], method)
+    assert_same_as_full(base, [adapter(base, "a", 1, **settings), adapter(base, "b", 2)], method, others="sum")
 
 
 def test_adapters_mix_with_full_experts_on_conv1d():

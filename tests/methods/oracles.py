@@ -42,7 +42,8 @@ def wudi_direct(vectors, ridge=0.3, weights=None, toward=torch.sum):
 
 def two_sided(vectors, ridge=0.3, rank=128, damping=0.002, weights=None):
     """The normal equations in every entry of the matrix, with each Lᵢᵀ·τ·Rᵢ as a Kronecker product."""
-    start = wudi_direct(vectors, ridge, weights, toward=torch.mean)
+    movers = sum(bool(own.any()) for own in vectors)
+    start = wudi_direct(vectors, ridge, weights, toward=lambda every, axis: every.sum(axis) / movers)
     curvature, target = damping * torch.eye(start.numel()).double(), damping * start.flatten()
     for own, weight in zip(vectors.double(), torch.ones(len(vectors)) if weights is None else weights, strict=True):
         if own.any():
@@ -128,7 +129,7 @@ def svd(matrix):
 
 def iso_c(vectors):
     left, values, right = svd(vectors.sum(0))
-    return values.mean() * left @ right
+    return values.mean() * (left * (values > 1e-6 * values[0])) @ right
 
 
 def tsv(vectors):
@@ -156,7 +157,7 @@ def ace(vectors, epsilon=2e-4, threshold=0.3):
     moved = [own for own in vectors.double() if own.any()]
     centred = [own - own.mean(0) for own in moved]
     norms = np.array([float(own.square().sum()) for own in moved])
-    uneven = np.log(norms).var() / np.log(norms).mean() ** 2 > threshold and len(moved[0]) > 1
+    uneven = len(moved) > 1 and np.log(norms).var(ddof=1) / np.log(norms).mean() ** 2 > threshold and len(moved[0]) > 1
     covariances = [own.T @ own for own in centred]
     ridged = [(each + epsilon * torch.eye(len(each))) / (each.trace() if uneven else 1) for each in covariances]
     covariances = [each / (each.trace() if uneven else 1) for each in covariances]

@@ -33,8 +33,8 @@ def test_emr_serves_and_exports_each_tasks_own_weights(base, experts, glue, monk
     served = load("out")
     for index, task in (*enumerate(experts), (0, "sst2")):
         masked = {key: oracles.emr(each) * (each[index] * each.sum(0) > 0) for key, each in vectors.items()}
-        scale = sum(each[index].abs().sum() for each in vectors.values()) / sum(
-            each.abs().sum() for each in masked.values()
+        scale = sum(each[index].abs().mean() for each in vectors.values()) / sum(
+            each.abs().mean() for each in masked.values()
         )
         expected = logits_with(experts[task], {key: origin[key] + scale * masked[key] for key in origin})
         export("out", "single", task, overwrite=True)

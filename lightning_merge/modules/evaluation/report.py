@@ -10,7 +10,9 @@ from torch.utils.tensorboard import SummaryWriter
 
 from lightning_merge.checkpoints.merged import MergedFolder
 from lightning_merge.errors import warn
+from lightning_merge.ownership import kind_of
 from lightning_merge.reporting import print_table
+from lightning_merge.storage import FORMAT_VERSION, writing
 from lightning_merge.tasks.metrics import LOWER_IS_BETTER
 
 # Below this, in percent, a ratio to the expert's score is mostly noise.
@@ -45,6 +47,7 @@ def summarise(results: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     ]
     ratios = [each["normalized"] for each in tasks.values() if each["normalized"] is not None]
     return {
+        "format_version": FORMAT_VERSION,
         "tasks": tasks,
         "mean_score": fmean(scores) if scores else None,
         "mean_normalized": fmean(ratios) if ratios else None,
@@ -77,17 +80,17 @@ def print_results(model: str, results: Mapping[str, Any], merged: MergedFolder |
 
 
 def log_results(model: str, split: str, results: Mapping[str, Any]) -> None:
-    """Beside the model's other logs. A folder without any is not ours to write in."""
+    """Beside the model's other logs. A folder that we did not write is left alone."""
     logs = Path(model).expanduser() / "logs"
-    if not os.access(logs, os.W_OK):
+    if not os.access(logs, os.W_OK) or kind_of(logs.parent) is None:
         return
     values = {
         f"{name}/{key}": each[key]
         for name, each in results["tasks"].items()
         for key in ("score", "expert_score", "normalized")
     }
-    values |= {key: value for key, value in results.items() if key != "tasks"}
-    with SummaryWriter(str(logs)) as board:
+    values |= {key: value for key, value in results.items() if key.endswith(("score", "normalized"))}
+    with writing(logs), SummaryWriter(str(logs)) as board:
         for tag, value in values.items():
             if value is not None:
                 board.add_scalar(f"evaluate/{split}/{tag}", value)

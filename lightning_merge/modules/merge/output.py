@@ -10,10 +10,11 @@ from lightning_merge.checkpoints.plan import MergePlan
 from lightning_merge.checkpoints.writer import WeightWriter, stored_bytes
 from lightning_merge.methods.base import MergeMethod
 from lightning_merge.modules.merge.journal import Journal
+from lightning_merge.modules.merge.losses import left_out_shares, report_losses
 from lightning_merge.modules.merge.monitor import Monitor
 from lightning_merge.modules.merge.schedule import Work
+from lightning_merge.outputs import OutputFolder
 from lightning_merge.reporting import note
-from lightning_merge.storage import OutputFolder, writing
 from lightning_merge.version import VERSION
 
 
@@ -41,24 +42,23 @@ class MergeOutput:
         self.folder, self.plan, self.config, self.digests = folder, plan, config, digests
         tensors = [(job.key, job.spec.shape, str(job.spec.dtype), job.treatment, job.shape) for job in plan.jobs]
         inputs = list(zip(["", *plan.experts], digests, strict=True))
-        with writing(folder.path):
-            folder.claim(
-                {
-                    "inputs": inputs,
-                    "settings": config,
-                    "tensors": tensors,
-                    "shard size": shard_bytes,
-                    "release": VERSION,
-                },
-                saved_work=Journal.FILES,
-            )
-            self.journal = Journal.take_over(folder.staging)
-            self.writer = weight_writer(self.journal, plan, shard_bytes)
-            entries = {entry["key"]: entry for entry in self.journal.new_entries()}
-            self.done = self.writer.intact({key: entry["checksum"] for key, entry in entries.items()})
-            self.writer.create(sum(stored_bytes(job.spec) for job in plan.jobs if job.key not in self.done))
-            shutil.rmtree(self.journal.model / "logs", ignore_errors=True)
-            self._write_side_files()
+        folder.claim(
+            {
+                "inputs": inputs,
+                "settings": config,
+                "tensors": tensors,
+                "shard size": shard_bytes,
+                "release": VERSION,
+            },
+            saved_work=Journal.FILES,
+        )
+        self.journal = Journal.take_over(folder.staging)
+        self.writer = weight_writer(self.journal, plan, shard_bytes)
+        entries = {entry["key"]: entry for entry in self.journal.new_entries()}
+        self.done = self.writer.intact({key: entry["checksum"] for key, entry in entries.items()})
+        self.writer.create(sum(stored_bytes(job.spec) for job in plan.jobs if job.key not in self.done))
+        shutil.rmtree(self.journal.model / "logs", ignore_errors=True)
+        self._write_side_files()
         if self.done:
             note(f"Continuing: {len(self.done)} of {len(work)} tensors are already merged.")
         self.monitor = Monitor(
@@ -93,13 +93,19 @@ class MergeOutput:
             "needs": method.needs,
             "stores": method.stores,
             "versions": library_versions(),
-            "diagnostics": {**run, **self.monitor.finish()},
+            "diagnostics": {
+                **run,
+                "others": self.plan.others,
+                "left_out": left_out_shares(self.plan, self.monitor.entries),
+                **self.monitor.finish(),
+            },
         }
         if residuals := sorted(entry["residual"] for entry in self.monitor.entries.values() if "residual" in entry):
             record["residuals"] = residuals
         if method.needs != "no data":
             record["unfinished"] = True  # only the first stage
-        with writing(self.folder.path):
-            write_description(self.journal.model, record)
-            self.writer.finish()
+        write_description(self.journal.model, record)
+        self.writer.finish()
         self.folder.publish(self.journal.model)
+        if method.needs == "no data":
+            report_losses(self.plan, self.monitor.entries)

@@ -4,15 +4,15 @@ import copy
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from lightning_merge.checkpoints.checkpoint import format_digest
-from lightning_merge.checkpoints.opening import Experts, open_checkpoint, open_experts
+from lightning_merge.checkpoints.checkpoint import files_of, format_digest
+from lightning_merge.checkpoints.opening import Experts, open_checkpoint, open_experts, require_single_model
 from lightning_merge.checkpoints.plan import MergePlan, Treatment
 from lightning_merge.errors import UserError, require
 from lightning_merge.methods import DEFAULT_METHOD, MethodChoice, build_method, describe_method
@@ -20,11 +20,14 @@ from lightning_merge.methods.task_vectors import TaskVectors
 from lightning_merge.modules.merge.journal import Journal
 from lightning_merge.modules.merge.output import MergeOutput, weight_writer
 from lightning_merge.modules.merge.schedule import Work, assign, batch_by_shape, check_memory, size_up
-from lightning_merge.modules.merge.worker import Worker, task_vectors
+from lightning_merge.modules.merge.worker import Worker, problems
 from lightning_merge.modules.ranks import Ranks
+from lightning_merge.outputs import OutputFolder
+from lightning_merge.ownership import OutputKind
+from lightning_merge.precision import full_precision
 from lightning_merge.reporting import note, progress
 from lightning_merge.settings import parse_bytes
-from lightning_merge.storage import OutputFolder, writing
+from lightning_merge.storage import writing
 
 _GPU_BATCH = 16
 
@@ -37,7 +40,7 @@ class MergeRun:
         out: str | Path,
         method: MethodChoice = DEFAULT_METHOD,
         *,
-        others: str = "base",
+        others: str | None = None,
         exclude: Sequence[str] | None = None,
         dtype: str | None = None,
         own_poolers: bool = False,
@@ -55,11 +58,12 @@ class MergeRun:
         self._max_memory = None if max_memory is None else parse_bytes(max_memory, "--max_memory")
         self._shard_bytes = parse_bytes(max_shard_size, "--max_shard_size")
         origin = open_checkpoint(base, trust_remote_code=trust_remote_code)
+        require_single_model(origin)
         opened = open_experts(experts, origin, trust_remote_code)
         self._method.check(list(opened))
-        self.folder = OutputFolder(out, overwrite, [each.source.folder for each in (origin, *opened.values())])
+        self.folder = OutputFolder(out, OutputKind.MERGED, overwrite, files_of([origin, *opened.values()]))
         exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
-        self.plan = MergePlan(origin, opened, self._method.matrices_only, others, exclude, dtype, own_poolers)
+        self.plan = MergePlan(origin, opened, self._method, others, exclude, dtype, own_poolers)
         if len(opened) > 1 and self.plan.layout.shared_pooler():
             note(
                 "The tasks will share one pooler. --own_poolers stores one for each, which can keep much more of them."
@@ -112,15 +116,17 @@ class MergeRun:
         return [format_digest(sum(share[owner] for share in shares)) for owner in inputs]
 
     def _open_output(self, digests: Sequence[str]) -> tuple[Path, set[str]]:
-        self._output = MergeOutput(self.folder, self.plan, self.work, self.config, digests, self._shard_bytes)
+        with writing(self.folder.path):
+            self._output = MergeOutput(self.folder, self.plan, self.work, self.config, digests, self._shard_bytes)
         return self._output.journal.folder, self._output.done
 
     def _sweep(self, statistic: Callable[[TaskVectors], Tensor]) -> Tensor:
         def sweep_share() -> Tensor | int:
             shard = self._shard([work for work in self.work if work.job.treatment is Treatment.METHOD])
-            values = (
-                statistic(task_vectors(self.plan, work, self._device)).cpu() for work in progress("Surveying", shard)
+            matrices = (
+                each for work in progress("Surveying", shard) for each in problems(self.plan, work, self._device)
             )
+            values = (statistic(each.tasks).cpu() for each in matrices)
             return sum(value.double() if value.is_floating_point() else value for value in values)
 
         with self._full_precision():
@@ -128,8 +134,8 @@ class MergeRun:
 
     @contextmanager
     def _full_precision(self) -> Iterator[None]:
-        # A Trainer's mixed precision would silently round the task vectors.
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+        # A Trainer's mixed precision, or TF32, would silently round the task vectors.
+        with torch.no_grad(), full_precision(self._device):
             yield
 
     def step(self, index: int) -> None:
@@ -141,10 +147,10 @@ class MergeRun:
                     self._worker.prefetch(upcoming)
                 for entry in self._worker.run(self._batches[index]):
                     self._journal.append(self._ranks.index, entry)
+                if self._output is not None:
+                    self._output.follow()
         except UserError as error:
             self._failure = error  # raised at the end, where the other ranks can hear it
-        if self._output is not None:
-            self._output.follow()
 
     def finish(self) -> None:
         self._ranks.on_all(self._raise_failure)
@@ -157,12 +163,16 @@ class MergeRun:
     def _publish(self) -> None:
         assert self._output is not None
         seconds = time.perf_counter() - self._started
-        self._output.finish(self._method, {"seconds": seconds, "ranks": self._ranks.count, "device": self._device.type})
+        with writing(self.folder.path):
+            self._output.finish(
+                self._method, {"seconds": seconds, "ranks": self._ranks.count, "device": self._device.type}
+            )
         self._output = None
 
     def abandon(self) -> None:
         """Lets go of --out, and keeps the work so far."""
         if self._output is not None:
-            self._output.monitor.close()
+            with suppress(OSError):  # a full disk has been reported already
+                self._output.monitor.close()
             self._output = None
         self.folder.release()

@@ -11,6 +11,7 @@ import torch
 from lightning_merge.checkpoints.plan import Job, Treatment
 from lightning_merge.errors import UserError
 from lightning_merge.methods.base import MergeMethod, Size
+from lightning_merge.methods.row_by_row import RowByRow
 from lightning_merge.methods.task_arithmetic import TaskArithmetic
 from lightning_merge.reporting import format_bytes
 from lightning_merge.specs import BLOCK_VALUES, Role
@@ -32,28 +33,35 @@ class Work:
     bytes_held: int
 
 
+def method_for(job: Job, method: MergeMethod, others_scale: float = 1.0) -> MergeMethod:
+    if job.treatment is Treatment.METHOD:
+        return method
+    if job.treatment is Treatment.ROWS:
+        return RowByRow(weights=getattr(getattr(method, "method", method), "weights", None))
+    return TaskArithmetic(others_scale, "mean" if job.treatment is Treatment.MEAN else "sum")
+
+
 def size_up(job: Job, method: MergeMethod, experts: int, max_memory: int | None) -> Work:
-    if job.treatment is not Treatment.METHOD:
-        method = TaskArithmetic()
-    reads = 1 if job.treatment is Treatment.BASE else experts + 2
+    method = method_for(job, method)
+    reads = 1 if job.treatment is Treatment.BASE and not job.left_out else experts + 2
     size = Size(experts, *job.shape)
     rows = max(1, size.rows)
-    # A transposed matrix is read whole, because its rows are not consecutive on disk.
-    transposed_copies = 3 * job.spec.size if job.spec.transposed else 0
-    by_rows = method.by_rows and not (method.whole_matrices and job.spec.role is Role.LINEAR)
+    # A transposed result is put together before it is written, and a slice of a stack is read whole.
+    whole_copies = (job.matrix.transposed + (job.slices is not None)) * job.matrix.size
+    by_rows = method.by_rows and not (method.whole_matrices and job.matrix.role is Role.LINEAR)
     if by_rows:
         rows = min(
             rows, max(1, (_SOLVER_BLOCK_VALUES if method.matrices_only else BLOCK_VALUES) // max(1, size.columns))
         )
 
     def held() -> int:
-        return 4 * (method.values_held(size, rows) + transposed_copies)
+        return 4 * (method.values_held(size, rows) + whole_copies)
 
     while max_memory is not None and PROCESS_BYTES + held() > max_memory:
         if not by_rows or rows <= (_FEWEST_ROWS if method.matrices_only else 1):
             break
         rows = -(-rows // 2)
-    solving = method.flops(size) if job.spec.role is Role.LINEAR else 0.0
+    solving = method.flops(size) * (job.slices or 1) if job.matrix.role is Role.LINEAR or method.matrices_only else 0.0
     return Work(job, rows, solving + _FLOPS_PER_VALUE_READ * reads * job.spec.size, held())
 
 
@@ -90,7 +98,7 @@ def batch_by_shape(shard: Sequence[Work], most: int, max_memory: int | None) -> 
     batches: list[list[Work]] = []
     open_batches: dict[tuple[int, int], list[Work]] = defaultdict(list)
     for each in shard:
-        if each.job.treatment is not Treatment.METHOD or each.block_rows < each.job.shape[0]:
+        if each.job.treatment is not Treatment.METHOD or each.job.slices or each.block_rows < each.job.shape[0]:
             batches.append([each])
             continue
         batch = open_batches[each.job.shape]

@@ -2,40 +2,77 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_merge.checkpoints.differences import read_factors, read_matrix, read_task_vectors
+from lightning_merge.checkpoints.differences import MatrixReader
 from lightning_merge.checkpoints.plan import Job, MergePlan, Treatment
-from lightning_merge.checkpoints.residuals import write_residual
+from lightning_merge.checkpoints.residuals import ResidualWriter
 from lightning_merge.checkpoints.writer import WeightWriter
-from lightning_merge.errors import require
+from lightning_merge.errors import UserError, first_line, require
 from lightning_merge.methods.base import Merged, MergeMethod
 from lightning_merge.methods.interference import interference_sums
-from lightning_merge.methods.task_arithmetic import TaskArithmetic
 from lightning_merge.methods.task_vectors import TaskVectors
-from lightning_merge.modules.merge.schedule import Work
+from lightning_merge.modules.merge.schedule import Work, method_for
 from lightning_merge.specs import Role
 
-_PLAIN = {Treatment.MEAN: TaskArithmetic(1.0, "mean"), Treatment.SUM: TaskArithmetic(1.0, "sum")}
+
+class Problem(NamedTuple):
+    """One matrix to merge."""
+
+    reader: MatrixReader
+    tasks: TaskVectors
 
 
-def task_vectors(plan: MergePlan, work: Work, device: torch.device) -> TaskVectors:
-    job, experts = work.job, list(plan.experts.values())
-    factors = read_factors(experts, job.spec.name, device)
-    return TaskVectors(
-        job.key,
-        list(plan.experts),
-        job.shape,
-        partial(read_task_vectors, plan.base, experts, job.spec, device),
-        device,
-        work.block_rows,
-        [pair and (pair[0][: job.shape[0]], pair[1]) for pair in factors],
-        linear=job.spec.role is Role.LINEAR,
-    )
+def problems(plan: MergePlan, work: Work, device: torch.device) -> Iterator[Problem]:
+    """A tensor's one matrix, or each slice of a stack."""
+    job = work.job
+    for index in [None] if job.slices is None else range(job.slices):
+        reader = MatrixReader(plan.base, list(plan.experts.values()), job.spec, device, index)
+        tasks = TaskVectors(
+            job.key if index is None else f"{job.key}[{index}]",
+            list(plan.experts),
+            job.shape,
+            reader.task_vectors,
+            device,
+            work.block_rows,
+            [pair and (pair[0][: job.shape[0]], pair[1]) for pair in reader.factors],
+            linear=job.matrix.role is Role.LINEAR,
+            generative=plan.layout.is_generative,
+        )
+        yield Problem(reader, tasks)
+
+
+class Findings:
+    """What merging one tensor showed, added up over its blocks. It becomes a line of the journal."""
+
+    def __init__(self, job: Job) -> None:
+        self._entry: dict[str, Any] = {"key": job.key, "curves": {}}
+        self._sums: dict[str, Tensor] = {}
+
+    def add(self, name: str, values: Tensor) -> None:
+        self._sums[name] = self._sums[name] + values if name in self._sums else values
+
+    def add_block(self, tasks: TaskVectors, merged: Merged) -> None:
+        for tag, curve in merged.curves.items():
+            total = self._entry["curves"].setdefault(tag, {})
+            total.update({step: total.get(step, 0.0) + float(value) for step, value in curve.items()})
+        self._entry["summary"] = merged.summary
+        self.add("moved", torch.linalg.vector_norm(tasks.stacked, dim=(1, 2)).square())
+        self.add("update", torch.linalg.vector_norm(merged.vector).square())
+        # With residuals, no task uses the merged vector as it is.
+        if tasks.linear and not merged.residuals and not merged.constants:
+            self.add("interference", interference_sums(tasks.stacked, merged.vector))
+
+    def entry(self, **more: Any) -> dict[str, Any]:
+        return self._entry | {name: values.tolist() for name, values in self._sums.items()} | more
+
+
+Solved = Iterable[tuple[Problem, Merged]]  # for each block of rows
 
 
 class Worker:
@@ -44,73 +81,97 @@ class Worker:
 
     def prefetch(self, batch: Sequence[Work]) -> None:
         for work in batch:
-            experts = () if work.job.treatment is Treatment.BASE else self.plan.experts.values()
+            experts = (
+                self.plan.experts.values() if work.job.treatment is not Treatment.BASE or work.job.left_out else ()
+            )
             for checkpoint in (self.plan.base, *experts):
                 checkpoint.prefetch(work.job.spec.name)
 
     def run(self, batch: Sequence[Work]) -> Iterator[dict[str, Any]]:
         """Writes each tensor, and yields its journal entry."""
-        if len(batch) == 1:
-            yield self._store(batch[0].job, self._solve(batch[0]), 0.0)
-            return
+        try:
+            if batch[0].job.treatment is Treatment.BASE:
+                yield self._copy(batch[0])
+            elif len(batch) == 1:
+                yield self._store(batch[0].job, self._solve(batch[0]), 0.0)
+            else:
+                yield from self._solve_together(batch)
+        except torch.linalg.LinAlgError as error:
+            raise UserError(
+                f"The method cannot solve {batch[0].job.key} in float32 ({first_line(error)}). "
+                "Check that no expert diverged, or --exclude that tensor."
+            ) from error
+
+    def _solve_together(self, batch: Sequence[Work]) -> Iterator[dict[str, Any]]:
         start = time.perf_counter()
-        problems = [task_vectors(self.plan, work, self.device) for work in batch]
-        solutions = self.method.merge_batch(problems)
+        together = [next(problems(self.plan, work, self.device)) for work in batch]
+        solutions = self.method.merge_batch([each.tasks for each in together])
         seconds = (time.perf_counter() - start) / len(batch)
-        for work, tasks, merged in zip(batch, problems, solutions, strict=True):
-            yield self._store(work.job, [(tasks, merged)], seconds)
+        for work, problem, merged in zip(batch, together, solutions, strict=True):
+            yield self._store(work.job, [(problem, merged)], seconds)
 
-    def _solve(self, work: Work) -> Iterator[tuple[TaskVectors, Merged]]:
-        tasks = task_vectors(self.plan, work, self.device)
-        solve = _PLAIN.get(work.job.treatment, self.method).solver(tasks)
-        for block in tasks.blocks():
-            yield block, solve(block)
+    def _solve(self, work: Work) -> Solved:
+        for reader, tasks in problems(self.plan, work, self.device):
+            solve = method_for(work.job, self.method, self.plan.others_scale).solver(tasks)
+            for block in tasks.blocks():
+                yield Problem(reader, block), solve(block)
 
-    def _store(self, job: Job, solved: Iterable[tuple[TaskVectors, Merged]], seconds: float) -> dict[str, Any]:
-        start = time.perf_counter()
-        entry: dict[str, Any] = {"key": job.key, "curves": {}, "residual": {}}
-        entry["checksum"] = self.writer.write(job.key, self._blocks(job, solved, entry))
-        if residual := entry.pop("residual"):
-            write_residual(
-                self.writer.folder, job.spec.name, {name: torch.cat(parts) for name, parts in residual.items()}
-            )
-            entry["residual"] = job.spec.name
-        return {**entry, "seconds": seconds + time.perf_counter() - start}
+    def _copy(self, work: Work) -> dict[str, Any]:
+        job, start = work.job, time.perf_counter()
+        findings = Findings(job)
+        for _, tasks in problems(self.plan, work, self.device) if job.left_out else ():
+            for block in tasks.blocks():
+                findings.add("moved", torch.linalg.vector_norm(block.stacked, dim=(1, 2)).square())
+        source = self.plan.experts[job.copied_from] if job.copied_from else self.plan.base
+        common = replace(job.spec, shape=(self.plan.layout.merged_rows(job.spec.name), *job.spec.shape[1:]))
+        checksum = self._write(job, (source.read(job.spec.name, rows) for rows in common.row_blocks()))
+        return findings.entry(checksum=checksum, seconds=time.perf_counter() - start)
 
-    def _blocks(
-        self, job: Job, solved: Iterable[tuple[TaskVectors, Merged]], entry: dict[str, Any]
-    ) -> Iterator[Tensor]:
-        name = job.spec.name
-        if job.treatment is Treatment.BASE:
-            rows = self.plan.layout.merged_rows(name)
-            for at in job.spec.row_blocks():
-                if at.start < rows:
-                    yield self.plan.base.read(name, slice(at.start, min(at.stop, rows)))
-        else:
-            blocks = (self._apply(job, tasks, merged, entry) for tasks, merged in solved)
-            yield from [torch.cat(list(blocks)).T] if job.spec.transposed else blocks
-        if (extra := self.plan.layout.extra_rows(name)) is not None:
-            yield extra
+    def _store(self, job: Job, solved: Solved, seconds: float) -> dict[str, Any]:
+        start, findings = time.perf_counter(), Findings(job)
+        residual: ResidualWriter | None = None
 
-    def _apply(self, job: Job, tasks: TaskVectors, merged: Merged, entry: dict[str, Any]) -> Tensor:
-        require(
-            tuple(merged.vector.shape) == tasks.shape,
-            f"The method returned shape {tuple(merged.vector.shape)} for {job.key}, and must return {tasks.shape}.",
-        )
-        for tag, curve in merged.curves.items():
-            total = entry["curves"].setdefault(tag, {})
-            total.update({step: total.get(step, 0.0) + float(value) for step, value in curve.items()})
-        entry["summary"] = merged.summary
-        for name, part in merged.residuals.items():
-            entry["residual"].setdefault(name, []).append(part.cpu())
-        entry["residual"] |= {name: [whole] for name, whole in merged.constants.items()}
-        if tasks.linear and not entry["residual"]:  # with residuals, no task uses the merged vector as it is
-            sums = interference_sums(tasks.stacked, merged.vector).cpu()
-            entry["interference"] = (sums + torch.tensor(entry.get("interference", 0.0))).tolist()
-        rows = slice(tasks.first_row, tasks.first_row + tasks.shape[0])
-        origin = read_matrix(self.plan.base, job.spec, rows, self.device).float()
-        if job.spec.role is Role.VARIANCE:
-            # A sum of shrinking variances can pass zero. None may fall below the smallest that any input has.
-            lowest = origin + tasks.stacked.amin(0).clamp(max=0)
-            return torch.maximum(origin + merged.vector, lowest.clamp(min=0))
-        return origin.add_(merged.vector)
+        def blocks() -> Iterator[Tensor]:
+            nonlocal residual
+            for problem, merged in solved:
+                require(
+                    tuple(merged.vector.shape) == problem.tasks.shape,
+                    f"The method returned shape {tuple(merged.vector.shape)} for {job.key}, and must return {problem.tasks.shape}.",
+                )
+                findings.add_block(problem.tasks, merged)
+                if merged.residuals or merged.constants:
+                    residual = residual or ResidualWriter(
+                        self.writer.folder, job.spec.name, job.shape[0], merged.residuals, merged.constants
+                    )
+                    residual.append(merged.residuals)
+                yield _weights(job, problem, merged)
+
+        checksum = self._write(job, _turned(job, blocks()) if job.matrix.transposed else blocks())
+        if residual is not None:
+            residual.finish()
+        entry = findings.entry(checksum=checksum, seconds=seconds + time.perf_counter() - start)
+        return entry | ({"residual": job.spec.name} if residual else {})
+
+    def _write(self, job: Job, blocks: Iterable[Tensor]) -> str:
+        extra = self.plan.layout.extra_rows(job.spec.name)
+        return self.writer.write(job.key, blocks if extra is None else chain(blocks, [extra]))
+
+
+def _weights(job: Job, problem: Problem, merged: Merged) -> Tensor:
+    reader, tasks = problem
+    origin = reader.origin(slice(tasks.first_row, tasks.first_row + tasks.shape[0]))
+    if job.spec.role is Role.VARIANCE:
+        # A sum of shrinking variances can pass zero. None may fall below the smallest that any input has.
+        lowest = origin + tasks.stacked.amin(0).clamp(max=0)
+        return torch.maximum(origin + merged.vector, lowest.clamp(min=0))
+    return origin.add_(merged.vector)
+
+
+def _turned(job: Job, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Blocks of rows are columns of a matrix that is stored as (in, out), so it is put together before it is written."""
+    stored, filled = torch.empty(job.matrix.shape, dtype=job.spec.dtype), 0
+    for block in blocks:
+        stored[:, filled : filled + len(block)] = block.T
+        filled = (filled + len(block)) % job.shape[0]
+        if not filled:
+            yield stored

@@ -1,16 +1,27 @@
 """What every opened model can do, whatever it reads."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightning_merge.errors import UserError, require, unknown, warn
+from lightning_merge.settings import require_positive
 from lightning_merge.tasks.examples import INFERENCE_BATCH, Examples
 from lightning_merge.tasks.rows import Inputs
 from lightning_merge.tasks.task import Task
+
+# Held while a model whose weights depend on the task or the input runs. Not the model's own, so that it can be copied.
+SWITCHING = threading.RLock()
+
+
+def _as_texts(entry: object) -> Inputs | None:
+    """None for an input that is not text, such as None or NaN from a data frame."""
+    texts = (entry,) if isinstance(entry, str) or not isinstance(entry, Iterable) else tuple(entry)
+    return texts if all(isinstance(each, str) for each in texts) else None  # type: ignore[return-value]
 
 
 class Predictions(NamedTuple):
@@ -65,6 +76,9 @@ class MultiTaskModel(nn.Module, ABC):
         return self[task](*inputs, **named_inputs)
 
     def index(self, task: str) -> int:
+        require(
+            isinstance(task, str), f"Name one task as a string, not {task!r}. The tasks are {', '.join(self.tasks)}."
+        )
         if task not in self.tasks:
             raise unknown("task", task, self.tasks)
         return self.tasks.index(task)
@@ -84,15 +98,21 @@ class MultiTaskModel(nn.Module, ABC):
         gives None, with a warning.
         """
         definition = self.definition(task)
-        require(not isinstance(inputs, str), "predict takes a list of inputs. Put the one input in a list.")
-        rows = [(each,) if isinstance(each, str) else tuple(each) for each in inputs]
-        widths = {len(row) for row in rows} | ({len(definition.inputs)} - {0})
+        require_positive(batch_size=batch_size)
+        require(
+            isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | Mapping),
+            "predict takes a list of inputs. Put the one input in a list.",
+        )
+        given = [_as_texts(each) for each in inputs]
+        widths = {len(row) for row in given if row is not None} | ({len(definition.inputs)} - {0})
         require(
             len(widths) <= 1 and widths <= {1, 2},
             f"Every input of '{task}' must be {' and '.join(definition.inputs) or 'alike'}.",
         )
+        rows = [("",) * max(widths, default=1) if row is None else row for row in given]
         examples = self.encode(task, rows)
         values, errors = self.run(task, examples, batch_size)
+        errors |= {index: "it is missing, or not text" for index, row in enumerate(given) if row is None}
         if errors:
             first = min(errors)
             warn(

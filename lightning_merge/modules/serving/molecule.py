@@ -1,6 +1,7 @@
 """A GNN encoder with a head, and perhaps an adapter, for each task."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from lightning_merge.errors import require
 from lightning_merge.models.adapters import Adapter, AdapterMixture, Router
 from lightning_merge.models.gnn import Encoder
 from lightning_merge.models.graphs import GraphBatch
-from lightning_merge.modules.serving.model import MultiTaskModel
+from lightning_merge.modules.serving.model import SWITCHING, MultiTaskModel
 from lightning_merge.settings import build
 from lightning_merge.tasks.molecules import Molecules
 from lightning_merge.tasks.rows import Inputs
@@ -24,6 +25,13 @@ def load_encoder(checkpoint: GnnCheckpoint, dropout: float = 0.0) -> Encoder:
     encoder = Encoder(**checkpoint.network, dropout=dropout)
     encoder.load_state_dict({name: checkpoint.read(name) for name, spec in checkpoint.specs.items() if not spec.head})
     return encoder
+
+
+def molecule_task(name: str, outputs: int, record: Mapping[str, Any] | None, origin: object) -> Task:
+    labels = tuple(f"output_{index}" for index in range(outputs))
+    return (
+        Task.from_record(record, origin) if record else Task(name, "molecule", ("smiles",), labels, "binary", "roc_auc")
+    )
 
 
 class MoleculeModel(MultiTaskModel):
@@ -75,9 +83,7 @@ class MoleculeModel(MultiTaskModel):
         head.load_state_dict({"weight": weight, "bias": read("head.bias")})
         self.tasks.append(task)
         self.heads.append(head)
-        labels = tuple(f"output_{index}" for index in range(len(weight)))
-        unknown_task = Task(task, "molecule", ("smiles",), labels, "binary", "roc_auc")
-        self.definitions[task] = Task.from_record(record, origin) if record else unknown_task
+        self.definitions[task] = molecule_task(task, len(weight), record, origin)
 
     def __getitem__(self, task: str) -> Callable[[Any], Tensor]:
         """Takes a PyG Data or Batch, and returns the head's raw outputs."""
@@ -116,7 +122,8 @@ class MoleculeModel(MultiTaskModel):
         index = self.index(task)
         batch = batch if isinstance(batch, GraphBatch) else GraphBatch.from_pyg(batch)
         batch = batch.to(self.encoder.x_embedding1.weight.device)
-        if self.before_task is not None:
-            self.before_task(task, batch)
-        pooled = self.encoder.pooled(batch) if self.adapters is None else self.adapters(self.encoder, batch, index)
+        with nullcontext() if self.before_task is None else SWITCHING:
+            if self.before_task is not None:
+                self.before_task(task, batch)
+            pooled = self.encoder.pooled(batch) if self.adapters is None else self.adapters(self.encoder, batch, index)
         return self.heads[index](pooled)

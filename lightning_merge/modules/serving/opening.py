@@ -12,6 +12,7 @@ from lightning_merge.checkpoints.opening import open_experts
 from lightning_merge.errors import UserError, first_line, require
 from lightning_merge.modules.serving.model import MultiTaskModel
 from lightning_merge.modules.serving.residuals import attach_residuals
+from lightning_merge.tasks.task import Task
 
 
 def _model_class(checkpoint: Checkpoint) -> Any:
@@ -52,3 +53,15 @@ def to_device(model: MultiTaskModel, device: str) -> MultiTaskModel:
         return model.to(torch.device(device))
     except (RuntimeError, AssertionError) as error:
         raise UserError(f"Cannot use the device '{device}': {first_line(error)}") from error
+
+
+def task_of(name: str, expert: Any) -> Task | None:
+    """What an expert predicts, without reading its weights."""
+    if expert.modality == "molecule":
+        from lightning_merge.modules.serving.molecule import molecule_task
+
+        head = expert.specs.get("head.weight")
+        return head and molecule_task(name, head.rows, expert.task, expert)
+    from lightning_merge.modules.serving.text import text_task
+
+    return text_task(name, expert.architecture, expert.task, expert)

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification, GenerationConfig
+from transformers import GenerationConfig
 
 from lightning_merge.checkpoints.architecture import Architecture
 from lightning_merge.checkpoints.merged import MergedFolder
 from lightning_merge.checkpoints.transformer import TransformerCheckpoint
 from lightning_merge.errors import require
-from lightning_merge.modules.serving.model import MultiTaskModel
+from lightning_merge.modules.serving.model import SWITCHING, MultiTaskModel
 from lightning_merge.tasks.examples import DEFAULT_MAX_LENGTH, Tokens, length_limit
 from lightning_merge.tasks.rows import Inputs
 from lightning_merge.tasks.task import Task
@@ -82,21 +82,24 @@ class TextModel(MultiTaskModel):
         if (folder / "generation_config.json").exists():
             network.generation_config = GenerationConfig.from_pretrained(folder)
         network.register_forward_pre_hook(partial(self._prepare, task), with_kwargs=True)
+        network.register_forward_hook(self._release, always_call=True)
         self.tasks.append(task)
         self.networks.append(network)
         self._tokenizers[task] = tokenizer
-        classifier = AutoModelForSequenceClassification._model_mapping.get(type(config), None)
-        if record is not None and "objective" in record:
-            self.definitions[task] = Task.from_record(record, folder)
-        elif type(network) is classifier:
-            self.definitions[task] = _task_from_config(task, config)
+        if (definition := text_task(task, architecture, record, folder)) is not None:
+            self.definitions[task] = definition
         if task in self.definitions and tokenizer is not None and self.definitions[task].max_length is None:
             limit = min(length_limit(tokenizer, network), DEFAULT_MAX_LENGTH)
             self.definitions[task] = replace(self.definitions[task], max_length=limit)
 
     def _prepare(self, task: str, network: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
         if self.before_task is not None:
+            SWITCHING.acquire()
             self.before_task(task, {**dict(zip(("input_ids", "attention_mask"), inputs, strict=False)), **named})
+
+    def _release(self, *_: Any) -> None:
+        if self.before_task is not None:
+            SWITCHING.release()
 
     def _tensors(self, task: str, shared: bool) -> dict[str, Tensor]:
         state = self[task].state_dict(keep_vars=True)
@@ -141,8 +144,13 @@ class TextModel(MultiTaskModel):
         return network(**{name: value.to(network.device) for name, value in batch.items()}).logits
 
 
-def _task_from_config(name: str, config: Any) -> Task:
-    """All that a classifier from elsewhere says of its task."""
+def text_task(name: str, architecture: Architecture, record: Mapping[str, Any] | None, origin: object) -> Task | None:
+    """From task.json or, for a classifier from elsewhere, from its config. None for any other head."""
+    if record is not None and "objective" in record:
+        return Task.from_record(record, origin)
+    config = architecture.config
+    if not architecture.class_name.endswith("ForSequenceClassification"):
+        return None
     labels = tuple(str(config.id2label[index]) for index in range(config.num_labels))
     if config.problem_type == "multi_label_classification":
         return Task(name, "text", (), labels, "binary", "roc_auc")
