@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from lightning_merge import UserError
 from lightning_merge.cli import COMMANDS, main, parse
 from lightning_merge.methods import METHODS
 from tests import tiny
@@ -89,3 +90,43 @@ def test_shipped_configs_parse(config):
     _, command, *arguments = config.read_text().splitlines()[0].removeprefix("# ").split()
     Path("configs").symlink_to(tiny.ROOT / "configs")
     assert parse(command, arguments)["out"].startswith("out/")
+
+
+@pytest.mark.parametrize("text", ["1.10", "010", "2024_01", "no", "2020-13-45", "2024-01-02", "1:30", "1e3"])
+def test_names_and_paths_in_a_config_stay_as_typed(text):
+    Path("c.yaml").write_text(
+        f"base: {text}\nout: {text}\nexperts: {{{text}: {text}}}\nexclude: [{text}]\ndevices: 010"
+    )
+    options = parse("merge", ["--config", "c.yaml"])
+    assert [options[key] for key in ("base", "out", "experts", "exclude", "devices")] == [
+        text,
+        text,
+        {text: text},
+        [text],
+        10,
+    ]
+    Path("s.yaml").write_text(
+        f"base: b\nout: o\nrows: [wudi]\nexperts: {{a: {{train: {text}, labels: [{text}], lr: 0.10}}}}"
+    )
+    options = parse("study", ["--config", "s.yaml", "--finetune.test", text])
+    assert options["experts"]["a"] == {"train": text, "labels": [text], "lr": 0.1} and options["finetune"] == {
+        "test": text
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9)),
+            "over 100,000 values",
+        ),
+        ("a: &a [*a]", "holds itself"),
+        ("a: " + "[" * 5000, "nested too deeply"),
+    ],
+    ids=["aliases", "cycle", "depth"],
+)
+def test_a_config_past_the_limits_is_refused(text, message):
+    Path("c.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        parse("merge", ["--config", "c.yaml"])

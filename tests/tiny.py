@@ -11,6 +11,8 @@ import torch
 import transformers
 from pytorch_lightning import Callback
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "lightning_merge"]
@@ -147,3 +149,20 @@ class Interrupt(Callback):
     def on_train_batch_start(self, trainer, *arguments):
         if trainer.global_step == self.step:
             raise InterruptedError
+
+
+class PeakBytes(TorchDispatchMode):
+    """The most bytes that the tensors made inside it held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._alive = 0, {}
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **(options or {}))
+        if isinstance(result, torch.Tensor) and not result.is_meta:
+            storage = result.untyped_storage()
+            self._alive = {key: each for key, each in self._alive.items() if not each[0].expired()}
+            self._alive[storage.data_ptr()] = StorageWeakRef(storage), storage.nbytes()
+            self.peak = max(self.peak, sum(size for _, size in self._alive.values()))
+        return result

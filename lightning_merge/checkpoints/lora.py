@@ -33,6 +33,7 @@ class _Update(NamedTuple):
     up: str
     scale: float
     transposed: bool  # whether the adapted tensor, or each of its slices, is (in, out)
+    slices: int | None  # of a stack
 
 
 class LoraCheckpoint(TransformerCheckpoint):
@@ -84,6 +85,8 @@ class LoraCheckpoint(TransformerCheckpoint):
         for key in self.weights.tensors:
             if factor := _FACTOR.fullmatch(_PREFIX.sub("", key)):
                 factors.append((key, factor))
+            elif ".original_module." in key:  # the frozen twin of a copy that peft trained
+                continue
             elif "lora_" in key:
                 raise UserError(f"{self} holds {key}, so it is not plain LoRA. {CONVERT}")
             elif (name := self._find(_plain(key))) is not None:
@@ -121,13 +124,14 @@ class LoraCheckpoint(TransformerCheckpoint):
             if source in self.keys:
                 shape, dtype, _ = self.weights.tensors[self.keys[source]]
             elif (inherited := self.base.specs.get(source) or self.base.specs.get(owner or "")) is not None:
-                shape, dtype = inherited.shape, inherited.dtype
+                grew = inherited.per_token and inherited.rows < slot.spec.rows
+                shape, dtype = (slot.spec.rows, *inherited.shape[1:]) if grew else inherited.shape, inherited.dtype
             else:
                 continue
             require(
                 shape == slot.spec.shape,
                 f"{name} has shape {shape} in {self if source in self.keys else self.base}, and the adapter's vocabulary or "
-                f"labels need {slot.spec.shape}. If tokens were added, save the adapter with save_embedding_layers=True.",
+                f"labels need {slot.spec.shape}. {CONVERT}",
             )
             self.specs[name] = replace(slot.spec, dtype=dtype, tied_to=owner if tied else None)
 
@@ -157,8 +161,8 @@ class LoraCheckpoint(TransformerCheckpoint):
         (joint_rank, *inputs), (outputs, *_) = (self.weights.tensors[key].shape for key in (down, up))
         is_stack = len(shape) == 3 and self.adapter.targets_parameter(target)
         require(
-            len(inputs) == 1 and (len(shape) == 2 or is_stack),
-            f"{self} adapts {target}, which is not a linear layer or an embedding. {CONVERT}",
+            is_stack or len(shape) == 2 or shape == (outputs, *inputs),
+            f"{self} adapts {target}, which is not a linear layer, an embedding or a plain convolution. {CONVERT}",
         )
         if not is_stack:
             transposed = bool(factor["embedding"] or (spec and spec.transposed))
@@ -166,7 +170,8 @@ class LoraCheckpoint(TransformerCheckpoint):
             transposed = shape[1] == inputs[0]
         else:
             transposed = not self.adapter.turns_stacks or self.architecture.says_transposed(factor["module"])
-        found = (*shape[:-2], *((inputs[0], outputs) if transposed else (outputs, inputs[0])))
+        slices = shape[0] if is_stack else None
+        found = (*shape[:is_stack], *((*inputs, outputs) if transposed else (outputs, *inputs)))
         resized = spec is not None and spec.per_token and found[1:] == shape[1:]
         require(
             found == shape,
@@ -178,36 +183,42 @@ class LoraCheckpoint(TransformerCheckpoint):
             ),
         )
         label = target if self.adapter.targets_parameter(target) else factor["module"]
-        update = _Update(down, up, self.adapter.scale(label, joint_rank // (shape[0] if is_stack else 1)), transposed)
+        update = _Update(down, up, self.adapter.scale(label, joint_rank // (slices or 1)), transposed, slices)
         if spec is None:
             self._fused_updates[str(fused)] = update
         else:  # merge_and_unload adds to a tied weight in place, so both of its users change
             self._updates.setdefault(spec.tied_to or spec.name, []).append(update)
 
-    def _factors(self, update: _Update, count: int = 1) -> tuple[Tensor, Tensor]:
-        """Two stacks of `count` matrices, whose product is the update in the stored orientation."""
+    def _factors(self, update: _Update) -> tuple[Tensor, Tensor]:
+        """Two stacks of matrices, whose product is the update in the stored orientation."""
         up, down = self.weights.read(update.up).float() * update.scale, self.weights.read(update.down).float()
-        up, down = up.view(len(up), -1, count).permute(2, 0, 1), down.view(count, -1, down.shape[1])
+        count = update.slices or 1
+        up, down = up.view(len(up), -1, count).permute(2, 0, 1), down.view(count, len(down) // count, -1)
         return (down.mT, up.mT) if update.transposed else (up, down)
 
     def _change(self, update: _Update | None, shape: tuple[int, ...], rows: slice) -> Tensor:
         if update is None:
             return torch.zeros(()).expand(shape)[rows]
-        left, right = self._factors(update, shape[0] if len(shape) == 3 else 1)
-        return left[rows] @ right[rows] if len(shape) == 3 else left[0, rows] @ right[0]
+        left, right = self._factors(update)
+        return left[rows] @ right[rows] if update.slices else (left[0, rows] @ right[0]).view(-1, *shape[1:])
 
     def _fused_sources(self, name: str) -> list[str]:
         recipe = self.architecture.fused.recipes.get(name) if self._fused_updates else None
         return [source for source in recipe.sources if source in self._fused_updates] if recipe else []
 
+    def _inherited(self, name: str, rows: slice) -> Tensor:
+        """The base's rows. peft does not save the untrained rows of new tokens, which start at the mean of the others."""
+        source = name if name in self.base.specs else str(self.architecture.slots[name].spec.tied_to)
+        known, wanted = self.base.specs[source], range(self.specs[name].rows)[rows]
+        if wanted.stop <= known.rows:
+            return self.base.read(source, rows)
+        mean = sum(self.base.read(source, at).float().sum(0) for at in known.row_blocks()) / known.rows
+        own = self.base.read(source, slice(min(wanted.start, known.rows), known.rows))
+        return torch.cat([own, torch.as_tensor(mean).to(own.dtype).expand(len(wanted) - len(own), *known.shape[1:])])
+
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
         name = self.specs[name].tied_to or name
-        if name in self.keys:
-            tensor = super().read(name, rows)
-        else:
-            tensor = self.base.read(
-                name if name in self.base.specs else str(self.architecture.slots[name].spec.tied_to), rows
-            )
+        tensor = super().read(name, rows) if name in self.keys else self._inherited(name, rows)
         for update in self._updates.get(name, ()):
             tensor = tensor.float().add_(self._change(update, self.specs[name].shape, rows))
         if self._fused_sources(name):
@@ -243,4 +254,4 @@ class LoraCheckpoint(TransformerCheckpoint):
 
 def _plain(key: str) -> str:
     """The model's own key for a tensor that peft saved whole."""
-    return _PREFIX.sub("", key).replace(".base_layer.", ".")
+    return re.sub(r"\.(base_layer|modules_to_save)\.", ".", _PREFIX.sub("", key))

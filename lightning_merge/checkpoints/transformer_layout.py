@@ -118,7 +118,7 @@ class TransformerLayout(Layout):
                 continue
             if name not in self.shared or any(name not in each.specs for each in self.experts.values()):
                 require(
-                    not slot.spec.per_token or slot.spec.rows == self.vocabulary_size,
+                    not slot.spec.per_token or self.vocabulary_size in (None, slot.spec.rows),
                     f"Expert '{task}' keeps its own {name} for {slot.spec.rows} tokens, but the merged vocabulary has "
                     f"{self.vocabulary_size}. Resize that expert's embeddings to match.",
                 )

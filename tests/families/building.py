@@ -49,12 +49,16 @@ def _shrunk(settings):
     for key, value in settings.items():
         if isinstance(value, dict) and (key.endswith("config") or "model_type" in value):
             value = _shrunk(value)
-        elif type(value) is int and key in _SMALL:
+        elif type(value) is int and key in _SMALL and not (key == "num_layers" and "depths" in settings):
             value = min(value, _SMALL[key])
         elif type(value) is int and key.endswith(("token_id", "token_index")) and value >= VOCABULARY:
             value = VOCABULARY - 1 - len(key) % 16
         elif key in ("depths", "hidden_sizes") and isinstance(value, list) and all(type(each) is int for each in value):
             value = [1 if key == "depths" else 32] * len(value)
+        elif key == "conv_dim":
+            value = [16] * len(value)
+        elif key == "num_heads" and isinstance(value, list):
+            value = [2] * len(value)
         elif isinstance(value, list) and len(value) == layers != 2:
             value = [value[0], next((each for each in value if each != value[0]), value[0])]  # one layer of each type
         if key not in ("out_features", "out_indices", "stage_names"):

@@ -19,6 +19,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+import huggingface_hub
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
@@ -176,6 +177,7 @@ def _check_quietly(family):
 
 def main(families):
     logging.disable()
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # some default configs name a backbone on the Hub
     torch.set_num_threads(1)
     transformers.utils.logging.disable_progress_bar()
     verdicts = []

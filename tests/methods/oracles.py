@@ -55,6 +55,15 @@ def two_sided(vectors, ridge=0.3, rank=128, damping=0.002, weights=None):
     return torch.linalg.solve(curvature, target).view(start.shape)
 
 
+def rows(vectors):
+    merged = []
+    for own in vectors.double().reshape(*vectors.shape[:2], -1).transpose(0, 1):
+        squares = [float(each @ each) for each in own]
+        mean = sum(square * each for square, each in zip(squares, own, strict=True)) / sum(squares)
+        merged.append(mean * (mean @ mean) / (sum(square**2 for square in squares) / sum(squares)))
+    return torch.stack(merged).view(vectors.shape[1:])
+
+
 def ties(vectors, density=0.2, scale=1.0):
     flat = vectors.double().flatten(1)
     trimmed = torch.zeros_like(flat)

@@ -11,7 +11,9 @@ import pytest
 from lightning_merge import InputWarning, UserError
 from lightning_merge.tasks.catalog import load_splits
 from lightning_merge.tasks.glue import GLUE, find_glue_file, glue_task, read_glue
+from lightning_merge.tasks.labels import class_key, is_number
 from lightning_merge.tasks.own_tables import define_task, read_own_table
+from lightning_merge.tasks.tables import Table
 from tests import tiny
 
 ROWS = [
@@ -159,3 +161,54 @@ def test_glue_downloads_from_the_hub(server, monkeypatch, tmp_path):
     assert (rows.inputs, rows.targets.tolist()) == ([("a", "c")], [[2]])
     with pytest.raises(UserError, match=r"Offline, put train\.tsv.*--data ROOT"):
         load_splits(glue_task("rte"), None, ["test"])
+
+
+def column(content, wanted="text", name="t.csv"):
+    table = Table(typed(content, name), [wanted])
+    return [row.error or row.cells[table.wanted[0]] for row in table.every_row()]
+
+
+def test_the_first_line_that_fits_is_the_header():
+    rows = [f"{number},word {number},{'text' if number == 9 else 'mail'}" for number in range(30)]
+    assert column("\n".join([",text,type", *rows])) == [f"word {number}" for number in range(30)]
+    assert column("text\ncall, text, or email\nfine\nso, so\n") == ["call, text, or email", "fine", "so, so"]
+    assert column('text\n"quoted, whole"\n') == ["quoted, whole"]
+    assert column("Text\n\nid,text\n1,a\n2,b\n") == ["a", "b"]
+
+
+def test_only_a_wholly_blank_line_is_no_row():
+    assert column("id,text\n1,a\n,\n\n \nid,text\n2,b\n") == ["a", "", "text", "b"]
+    assert column('text\na\n""\n\ntext\n') == ["a", "", "text"]
+    assert column('{"text": "a"}\n\n{"text": ""}\n', name="t.jsonl") == ["a", ""]
+
+
+@pytest.mark.parametrize("classes", ["A+ A A- B B-", "1.1 1.10 1.2", "1-2 12", "007 7", "+ - 0", "C C++ C#"])
+def test_classes_that_differ_stay_apart(classes):
+    rows = [(f"row {number}", name) for number, name in enumerate(classes.split())]
+    assert read(tiny.write_csv("t.csv", ["text", "my label"], rows), "classes") == rows
+
+
+def test_numbered_classes_in_json_stay_as_typed():
+    file = typed('{"text": "a", "my label": 1.1}\n{"text": "b", "my label": 1.10}\n', "t.jsonl")
+    assert read(file, "classes") == [("a", "1.1"), ("b", "1.10")]
+
+
+def test_in_a_column_of_minus_one_and_one_both_are_classes():
+    assert read(typed("text,my label\na,1\nb,-1\nc,\n")) == [("a", "1"), ("b", "-1"), ("c", None)]
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [('{"text": "a", "my label": ["O", "B-PER"]}\n', "t.jsonl"), ("text,my label\na,\"['O', 'B']\"\n", "t.csv")],
+)
+def test_labels_that_are_lists_are_refused(content, name):
+    with pytest.raises(UserError, match="holds a list"):
+        read(typed(content, name))
+
+
+@pytest.mark.parametrize(
+    "cell", ["-" + "1" * 2_000_000 + "x", "a" + " " * 2_000_000 + "!", "1." + "0" * 2_000_000 + "x"], ids=len
+)
+def test_a_long_cell_takes_linear_time(cell):
+    """In quadratic time, this would not end for hours."""
+    assert not is_number(cell) and class_key(cell) == cell
