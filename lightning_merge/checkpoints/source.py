@@ -24,7 +24,8 @@ _SMALL_FILES = (
     "LICENSE*",
     "NOTICE*",
 )
-_SMALL_FOLDERS = ("additional_chat_templates/*", "*_tokenizer/*")
+# With the configs, because the client complains if nothing matches.
+_SMALL_FOLDERS = ("config.json", "adapter_config.json", "additional_chat_templates/*", "*_tokenizer/*")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pth", ".pt", ".ckpt")
 
 

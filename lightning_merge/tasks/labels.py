@@ -42,7 +42,7 @@ def class_key(cell: str) -> str:
         return whole[1]
     if is_number(cell):
         return _plain(cell).replace(",", ".")
-    return _BETWEEN_WORDS.sub("", unicodedata.normalize("NFC", _plain(cell))).casefold()
+    return _BETWEEN_WORDS.sub("", unicodedata.normalize("NFKC", _plain(cell))).casefold().removesuffix(".") or "."
 
 
 def is_list(cell: str) -> bool:

@@ -20,16 +20,24 @@ class _TypedFloat(float):
         return self._text
 
 
-def json_lines(table: "Table") -> Records:
+def json_records(table: "Table") -> Records:
+    """One object on each line, or a file that is one array of objects."""
     with table.open() as handle:
-        for number, line in enumerate(handle, start=1):
-            if line.strip():
-                try:
-                    record = json.loads(line, parse_float=_TypedFloat)
-                except (ValueError, RecursionError) as error:
-                    yield number, f"not JSON ({error})"
-                else:
-                    yield number, record if isinstance(record, dict) else "not a JSON object"
+        is_array = handle.read(4096).lstrip().startswith("[")
+        handle.seek(0)
+        records = json.load(handle, parse_float=_TypedFloat) if is_array else map(_parse_line, handle)
+        for number, record in enumerate(records, start=1):
+            if isinstance(record, Exception):
+                yield number, f"not JSON ({record})"
+            elif record is not None:
+                yield number, record if isinstance(record, dict) else "not a JSON object"
+
+
+def _parse_line(line: str) -> Any:
+    try:
+        return json.loads(line, parse_float=_TypedFloat) if line.strip() else None
+    except (ValueError, RecursionError) as error:
+        return error
 
 
 def parquet_records(table: "Table") -> Records:

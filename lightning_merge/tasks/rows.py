@@ -16,6 +16,8 @@ from lightning_merge.tasks.task import Task
 
 Inputs = tuple[str, ...]
 
+_TOTALS = ("total", "totals", "total:", "grand total", "sum")
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -70,11 +72,18 @@ def read_columns(table: Table, inputs: int, skip_broken: bool = False) -> tuple[
             broken.append(row.line)
         else:
             raise UserError(f"{table.path}, line {row.line}: {row.error}.")
+    if rows and _is_totals_row(row.cells, rows[-1][1][:inputs]):
+        note(f"{table.path}: skipped the row of totals at line {rows.pop()[0]}.")
     if broken:
         note(f"{table.path}: skipped {len(broken)} rows that cannot be read, the first at {broken[0]}.")
     require(rows, f"{table.path} has no rows under its header.")
     columns = [[(line, cells[index]) for line, cells in rows] for index in range(inputs, len(table.wanted))]
     return [tuple(cells[:inputs]) for _, cells in rows], list(columns)
+
+
+def _is_totals_row(cells: Sequence[str], inputs: Sequence[str]) -> bool:
+    """A spreadsheet's last row: it starts with Total, and has no input. Its sums would pass for labels."""
+    return cells[0].strip().casefold() in _TOTALS and all(cell.strip().casefold() in ("", *_TOTALS) for cell in inputs)
 
 
 def read_rows(task: Task, table: Table, skip_broken: bool = False) -> Rows:

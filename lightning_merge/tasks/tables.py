@@ -207,12 +207,12 @@ class Table:
         if self.format in (".smi", ".sdf"):
             reader = records.smiles_lines if self.format == ".smi" else records.sdf_records
             return reader(self, smiles_column)
-        return records.parquet_records(self) if self.format == ".parquet" else records.json_lines(self)
+        return records.parquet_records(self) if self.format == ".parquet" else records.json_records(self)
 
     def _record_columns(self, wanted: Sequence[str]) -> list[str]:
         self._smiles_column = wanted[0] if wanted else "smiles"
         columns: dict[str, None] = {}
-        hint = " JSON needs one object per line." if "json" in self.format else ""
+        hint = " JSON needs one object per line, or one array of objects." if "json" in self.format else ""
         # Any record may bring a new field, except in Parquet.
         for _, record in islice(self._records(self._smiles_column), 1 if self.format == ".parquet" else None):
             columns.update(dict.fromkeys(record) if isinstance(record, dict) else {})

@@ -212,3 +212,16 @@ def test_labels_that_are_lists_are_refused(content, name):
 def test_a_long_cell_takes_linear_time(cell):
     """In quadratic time, this would not end for hours."""
     assert not is_number(cell) and class_key(cell) == cell
+
+
+def test_what_spreadsheets_and_pandas_add():
+    expected = [("a", "0"), ("b", "1"), ("c", "1")]
+    assert read(typed("id,text,my label\n1,a,0\n2,b,1\n3,c,1\nTotal,,2\n")) == expected
+    assert (
+        read(typed(json.dumps([{"text": text, "my label": int(y)} for text, y in expected], indent=1), "t.json"))
+        == expected
+    )
+    assert read(typed("text,my label\na,good\nb,good.\nc,ｇｏｏｄ\nd,bad\n")) == [
+        *((text, "good") for text in "abc"),
+        ("d", "bad"),
+    ]
