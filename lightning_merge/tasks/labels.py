@@ -42,7 +42,8 @@ def class_key(cell: str) -> str:
         return whole[1]
     if is_number(cell):
         return _plain(cell).replace(",", ".")
-    return _BETWEEN_WORDS.sub("", unicodedata.normalize("NFKC", _plain(cell))).casefold().removesuffix(".") or "."
+    key = _BETWEEN_WORDS.sub("", unicodedata.normalize("NFKC", _plain(cell))).casefold()
+    return key.removesuffix(".") or key
 
 
 def is_list(cell: str) -> bool:

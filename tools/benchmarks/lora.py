@@ -14,7 +14,7 @@ from lightning_merge import merge
 from lightning_merge.checkpoints.plan import Treatment
 from lightning_merge.methods import build_method
 from lightning_merge.modules.merge.run import MergeRun
-from lightning_merge.modules.merge.worker import task_vectors
+from lightning_merge.modules.merge.worker import problems
 from lightning_merge.tasks.catalog import built_in_task, data_root, load_splits
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,9 +52,9 @@ def solver_seconds(experts: dict[str, str], out: Path) -> float:
     run, method, total = MergeRun(BASE, experts, out), build_method("wudi_direct"), 0.0
     for work in run.work:
         if work.job.treatment is Treatment.METHOD:
-            tasks = task_vectors(run.plan, work, torch.device("cpu"))
-            tasks.stacked  # noqa: B018  (read before the clock starts)
-            total += seconds(partial(method.merge, tasks), repeats=1, warm_up=False)
+            for _, tasks in problems(run.plan, work, torch.device("cpu")):
+                tasks.stacked  # noqa: B018  (read before the clock starts)
+                total += seconds(partial(method.merge, tasks), repeats=1, warm_up=False)
     return total
 
 
