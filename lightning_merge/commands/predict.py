@@ -12,7 +12,7 @@ from lightning_merge.settings import require_positive
 
 if TYPE_CHECKING:
     from lightning_merge.modules.serving.model import MultiTaskModel
-    from lightning_merge.tasks.tables import Row, Table
+    from lightning_merge.tables.table import Row, Table
     from lightning_merge.tasks.task import Task
 
 _CHUNK_ROWS = 4096
@@ -45,7 +45,7 @@ def predict(
         overwrite: Replace the predictions at --output.
         trust_remote_code: Run Python code that the model brings with it.
     """
-    from lightning_merge.tasks.output_table import csv_writer
+    from lightning_merge.tables.writing import csv_writer
 
     require_positive(batch_size=batch_size)
     target = OutputFile(output, "--output", is_predictions_file, [input])
@@ -86,9 +86,9 @@ def predict(
 
 
 def _open_table(path: str, definitions: list["Task"], inputs: list[str] | None, name: str) -> "Table":
+    from lightning_merge.tables.table import Table
     from lightning_merge.tasks.catalog import built_in_name
     from lightning_merge.tasks.glue import GLUE, glue_table
-    from lightning_merge.tasks.tables import Table
 
     first = definitions[0]
     if inputs:

@@ -81,11 +81,11 @@ def pretrain(
 
 def _training_molecules(tasks: list[str], train: str | None, inputs: list[str], data: str | None) -> list[str]:
     """Each molecule once, however it is spelled, and none that a task validates or tests on."""
+    from lightning_merge.tables.table import Table
     from lightning_merge.tasks.catalog import MOLECULE_SETS, built_in_name, built_in_task, data_root, load_splits
     from lightning_merge.tasks.featurise import identify
     from lightning_merge.tasks.molecules import cached
     from lightning_merge.tasks.rows import read_columns
-    from lightning_merge.tasks.tables import Table
 
     root = data_root(data)
     candidates = [each for (each,) in read_columns(Table(train, inputs), 1)[0]] if train else []

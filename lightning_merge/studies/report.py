@@ -14,7 +14,7 @@ from lightning_merge.studies.design import MEANS
 from lightning_merge.studies.outline import Chart, outline
 from lightning_merge.studies.pages import Part, Picture, html_page, markdown_page
 from lightning_merge.studies.tables import Line, all_lines
-from lightning_merge.tasks.output_table import csv_writer
+from lightning_merge.tables.writing import csv_writer
 
 _PAGE_DPI = 96
 _COSTS = ("seconds", "processor_seconds", "memory", "gpu_memory")

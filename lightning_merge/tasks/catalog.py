@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from lightning_merge.errors import UserError, require, unknown
 from lightning_merge.reporting import note
+from lightning_merge.tables.table import Table, find_column, simplify
 from lightning_merge.tasks.glue import GLUE, find_glue_file, glue_table, glue_task, read_glue
 from lightning_merge.tasks.molecule_sets import (
     MOLECULENET,
@@ -19,7 +20,6 @@ from lightning_merge.tasks.molecule_sets import (
 )
 from lightning_merge.tasks.own_tables import define_task, read_own_table, unchanged_file
 from lightning_merge.tasks.rows import Rows, read_columns
-from lightning_merge.tasks.tables import Table, find_column, simplify
 from lightning_merge.tasks.task import Split, Task
 
 MOLECULE_SETS = (*MOLECULENET, *OGB)

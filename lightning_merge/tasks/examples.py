@@ -10,8 +10,8 @@ import torch
 
 from lightning_merge.errors import require
 from lightning_merge.reporting import note
+from lightning_merge.tables.table import BROKEN_TEXT, is_broken_text
 from lightning_merge.tasks.rows import Inputs
-from lightning_merge.tasks.tables import BROKEN_TEXT, is_broken_text
 
 DEFAULT_MAX_LENGTH = 512
 INFERENCE_BATCH = 64

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from lightning_merge.errors import UserError, first_line
+from lightning_merge.tables.table import FORMATS, Table
 from lightning_merge.tasks.rows import Rows, read_rows
-from lightning_merge.tasks.tables import FORMATS, Table
 from lightning_merge.tasks.task import Objective, Task
 
 REPOSITORY = "nyu-mll/glue"

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from lightning_merge.errors import UserError, require, unknown, warn
+from lightning_merge.tables.labels import class_key
 from lightning_merge.tasks.catalog import BUILT_IN, built_in_name, built_in_task
-from lightning_merge.tasks.labels import class_key
 from lightning_merge.tasks.task import Task
 
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from lightning_merge.downloads import download
 from lightning_merge.errors import UserError, require
 from lightning_merge.storage import cache_folder
+from lightning_merge.tables.table import Table
 from lightning_merge.tasks.rows import Rows, read_rows
-from lightning_merge.tasks.tables import Table
 from lightning_merge.tasks.task import Objective, Split, Task
 
 MOLECULENET_URL = "https://deepchemdata.s3-us-west-1.amazonaws.com/datasets"

@@ -8,7 +8,7 @@ from typing import Literal
 
 from lightning_merge.errors import UserError, require, warn
 from lightning_merge.reporting import note
-from lightning_merge.tasks.labels import (
+from lightning_merge.tables.labels import (
     Cells,
     class_key,
     is_list,
@@ -19,8 +19,8 @@ from lightning_merge.tasks.labels import (
     is_yes_or_no,
     number_in,
 )
+from lightning_merge.tables.table import Table
 from lightning_merge.tasks.rows import Rows, read_columns, read_rows
-from lightning_merge.tasks.tables import Table
 from lightning_merge.tasks.task import Objective, Split, Task
 
 MOST_CLASSES = 1000

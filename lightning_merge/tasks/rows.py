@@ -10,8 +10,8 @@ from torch import Tensor
 
 from lightning_merge.errors import UserError, require
 from lightning_merge.reporting import note
-from lightning_merge.tasks.labels import Cells, parse_binary, parse_classes, parse_numbers
-from lightning_merge.tasks.tables import Table
+from lightning_merge.tables.labels import Cells, parse_binary, parse_classes, parse_numbers
+from lightning_merge.tables.table import Table
 from lightning_merge.tasks.task import Task
 
 Inputs = tuple[str, ...]

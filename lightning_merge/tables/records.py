@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_merge.tasks.tables import Table
+    from lightning_merge.tables.table import Table
 
 Records = Iterator[tuple[int, dict[str, Any] | str]]
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from lightning_merge.errors import UserError
-from lightning_merge.tasks.tables import Table
+from lightning_merge.tables.table import Table
 
 Cells = Sequence[tuple[int, str]]  # (line, text)
 

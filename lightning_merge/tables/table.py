@@ -202,7 +202,7 @@ class Table:
 
     def _records(self, smiles_column: str) -> Iterable[tuple[int, dict[str, Any] | str]]:
         """Rows of the formats that name their fields. A string stands for a row that cannot be read."""
-        from lightning_merge.tasks import records
+        from lightning_merge.tables import records
 
         if self.format in (".smi", ".sdf"):
             reader = records.smiles_lines if self.format == ".smi" else records.sdf_records

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lightning_merge.storage import staged_file
-from lightning_merge.tasks.labels import is_number
+from lightning_merge.tables.labels import is_number
 
 
 def as_text(cell: object) -> str:
