@@ -1,1 +1,1 @@
-"""Reading checkpoints lazily, planning a merge of them, and writing the result."""
+"""Reading checkpoints lazily, and writing weights tensor by tensor."""

@@ -7,11 +7,11 @@ from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.gnn import GnnCheckpoint, is_gnn
 from lightning_merge.checkpoints.layout import HEADS, MERGE_FILE
 from lightning_merge.checkpoints.pretrained import resolve_pretrained
-from lightning_merge.checkpoints.residuals import RESIDUALS
 from lightning_merge.checkpoints.source import find_source
 from lightning_merge.checkpoints.tensor_files import ADAPTER_NAMES, Weights
 from lightning_merge.errors import UserError, require, warn
 from lightning_merge.settings import check_task_name
+from lightning_merge.store.residuals import RESIDUALS
 
 Experts = Sequence[str | Path] | Mapping[str, str | Path]
 
@@ -24,9 +24,9 @@ def open_checkpoint(
     if is_gnn(weights):
         return GnnCheckpoint(source, weights)
 
-    from lightning_merge.checkpoints.lora import LoraCheckpoint
-    from lightning_merge.checkpoints.text_only import TextOnlyCheckpoint, is_text_only
-    from lightning_merge.checkpoints.transformer import TransformerCheckpoint
+    from lightning_merge.checkpoints.hf.lora import LoraCheckpoint
+    from lightning_merge.checkpoints.hf.text_only import TextOnlyCheckpoint, is_text_only
+    from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 
     text_base = base if isinstance(base, TransformerCheckpoint) else None
     if source.weights.name not in ADAPTER_NAMES:

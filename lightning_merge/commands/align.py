@@ -53,11 +53,11 @@ def align(
         trust_remote_code: Run Python code that the model brings with it.
     """
     from lightning_merge.checkpoints.checkpoint import files_of
-    from lightning_merge.checkpoints.merged import MergedFolder
     from lightning_merge.modules.alignment.aligner import Aligner
     from lightning_merge.modules.alignment.distil import DistilModule
     from lightning_merge.modules.every_task import task_seed
     from lightning_merge.modules.training import TrainingRun
+    from lightning_merge.store.merged import MergedFolder
     from lightning_merge.tasks.catalog import data_root, unlabelled_inputs
 
     require_positive(lr=lr, batch_size=batch_size, ridge=ridge)

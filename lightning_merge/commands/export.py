@@ -26,8 +26,8 @@ def export(
         overwrite: Replace the model at --out.
         trust_remote_code: Run Python code that the model brings with it.
     """
-    from lightning_merge.checkpoints.merged import MergedFolder
     from lightning_merge.checkpoints.writer import WeightWriter
+    from lightning_merge.store.merged import MergedFolder
 
     merged = MergedFolder(model, trust_remote_code)
     require(task or len(merged.tasks) == 1, f"{model} has the tasks {', '.join(merged.tasks)}. Choose one with --task.")

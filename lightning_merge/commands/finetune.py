@@ -70,11 +70,11 @@ def finetune(
     """
     import torch
 
-    from lightning_merge.checkpoints.merged import describe_input
     from lightning_merge.checkpoints.opening import open_checkpoint
     from lightning_merge.checkpoints.pretrained import resolve_pretrained
     from lightning_merge.modules.every_task import task_seed
     from lightning_merge.modules.training import TrainingRun
+    from lightning_merge.store.merged import describe_input
     from lightning_merge.tasks.catalog import data_root, find_task, load_splits
     from lightning_merge.tasks.data_module import ExpertDataModule
 

@@ -61,7 +61,6 @@ def gmerge(
         overwrite: Replace the model at --out, or an unfinished run with other settings.
     """
     from lightning_merge.checkpoints.checkpoint import files_of
-    from lightning_merge.checkpoints.merged import MergedFolder
     from lightning_merge.checkpoints.opening import open_checkpoint, open_experts
     from lightning_merge.checkpoints.pretrained import resolve_pretrained
     from lightning_merge.checkpoints.side_files import copy_files
@@ -70,6 +69,7 @@ def gmerge(
     from lightning_merge.modules.gmerging_output import write_gmerged
     from lightning_merge.modules.serving.molecule import load_encoder
     from lightning_merge.modules.training import TrainingRun, graph_accelerator
+    from lightning_merge.store.merged import MergedFolder
     from lightning_merge.tasks.catalog import data_root, unlabelled_inputs
     from lightning_merge.tasks.molecules import Molecules
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from lightning_merge.checkpoints.checkpoint import files_of
-from lightning_merge.checkpoints.merged import MergedFolder, write_description
 from lightning_merge.checkpoints.opening import Experts
 from lightning_merge.checkpoints.plan import Treatment
 from lightning_merge.errors import require
@@ -23,6 +22,7 @@ from lightning_merge.modules.training import TrainingRun, graph_accelerator
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.ownership import OutputKind
 from lightning_merge.settings import named_values
+from lightning_merge.store.merged import MergedFolder, write_description
 from lightning_merge.tasks.catalog import data_root, load_splits, only_labelled, read_file, unlabelled_inputs
 from lightning_merge.tasks.rows import Rows
 

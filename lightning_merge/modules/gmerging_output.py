@@ -11,11 +11,11 @@ from torch.utils.tensorboard import SummaryWriter
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.gnn import ADAPTER_FILE
 from lightning_merge.checkpoints.layout import HEADS, MERGE_FILE
-from lightning_merge.checkpoints.merged import MergedFolder, describe_input, write_description, write_head
 from lightning_merge.figures import heat_map
 from lightning_merge.modules.gmerging import GMergingModule
 from lightning_merge.modules.serving.molecule import MoleculeModel
 from lightning_merge.storage import read_record
+from lightning_merge.store.merged import MergedFolder, describe_input, write_description, write_head
 
 _HEAT_MAP_MOLECULES = 128
 

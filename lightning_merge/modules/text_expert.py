@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification, get_linear_schedule_with_warmup
 
+from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 from lightning_merge.checkpoints.side_files import copy_files, patch_tokenizer
-from lightning_merge.checkpoints.transformer import TransformerCheckpoint
 from lightning_merge.errors import require
 from lightning_merge.modules.expert import ExpertModule
 from lightning_merge.storage import write_json

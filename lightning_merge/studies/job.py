@@ -11,9 +11,9 @@ from safetensors import safe_open
 
 import lightning_merge
 from lightning_merge.checkpoints.layout import HEADS, MERGE_FILE
-from lightning_merge.checkpoints.residuals import RESIDUALS
 from lightning_merge.reporting import is_first_process
 from lightning_merge.storage import read_json, read_record, write_record
+from lightning_merge.store.residuals import RESIDUALS
 from lightning_merge.studies.step import JOB_FILE, RESULT_FILE
 
 

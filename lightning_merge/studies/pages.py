@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
-from lightning_merge.checkpoints.model_card import markdown_text
+from lightning_merge.store.model_card import markdown_text
 from lightning_merge.studies.outline import Heading
 from lightning_merge.studies.tables import Table
 

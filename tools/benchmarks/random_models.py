@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from lightning_merge.checkpoints.architecture import Architecture
+from lightning_merge.checkpoints.hf.architecture import Architecture
 from lightning_merge.checkpoints.writer import WeightWriter
 
 

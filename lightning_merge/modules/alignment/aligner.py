@@ -9,8 +9,6 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_merge.checkpoints.checkpoint import Checkpoint
-from lightning_merge.checkpoints.merged import MergedFolder, write_description
-from lightning_merge.checkpoints.rewriting import copy_with
 from lightning_merge.errors import require
 from lightning_merge.modules.alignment.lesson import Lesson, probes_for, with_held_out
 from lightning_merge.modules.alignment.states import Tap, first_head_layer, head_kind
@@ -18,6 +16,8 @@ from lightning_merge.modules.serving.opening import serve_expert
 from lightning_merge.modules.serving.text import TextModel
 from lightning_merge.reporting import print_table, progress
 from lightning_merge.specs import Role
+from lightning_merge.store.merged import MergedFolder, write_description
+from lightning_merge.store.rewriting import copy_with
 from lightning_merge.tasks.examples import DEFAULT_MAX_LENGTH, Tokens, length_limit
 from lightning_merge.tasks.rows import Rows
 

@@ -11,7 +11,6 @@ import xxhash
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from lightning_merge.checkpoints.merged import MergedFolder, is_merged
 from lightning_merge.checkpoints.side_files import settings_hash
 from lightning_merge.errors import UserError, require, warn
 from lightning_merge.modules.launch import build_trainer
@@ -22,6 +21,7 @@ from lightning_merge.modules.serving.opening import open_model, serve_expert
 from lightning_merge.modules.training import graph_accelerator
 from lightning_merge.reporting import note
 from lightning_merge.storage import cache_folder, staged_file
+from lightning_merge.store.merged import MergedFolder, is_merged
 from lightning_merge.tasks.catalog import load_splits, only_labelled, read_file
 from lightning_merge.tasks.mapping import map_head
 from lightning_merge.tasks.metrics import Score, score

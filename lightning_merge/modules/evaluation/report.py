@@ -8,11 +8,11 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from lightning_merge.checkpoints.merged import MergedFolder
 from lightning_merge.errors import warn
 from lightning_merge.ownership import kind_of
 from lightning_merge.reporting import print_table
 from lightning_merge.storage import FORMAT_VERSION, writing
+from lightning_merge.store.merged import MergedFolder
 from lightning_merge.tasks.metrics import LOWER_IS_BETTER
 
 # Below this, in percent, a ratio to the expert's score is mostly noise.

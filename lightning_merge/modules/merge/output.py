@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from lightning_merge.checkpoints.merged import describe_input, write_description, write_head
 from lightning_merge.checkpoints.plan import MergePlan
 from lightning_merge.checkpoints.writer import WeightWriter, stored_bytes
 from lightning_merge.methods.base import MergeMethod
@@ -15,6 +14,7 @@ from lightning_merge.modules.merge.monitor import Monitor
 from lightning_merge.modules.merge.schedule import Work
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.reporting import note
+from lightning_merge.store.merged import describe_input, write_description, write_head
 from lightning_merge.version import VERSION
 
 

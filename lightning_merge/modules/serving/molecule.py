@@ -9,13 +9,13 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from lightning_merge.checkpoints.gnn import ADAPTER_FILE, GnnCheckpoint
-from lightning_merge.checkpoints.merged import MergedFolder
 from lightning_merge.errors import require
 from lightning_merge.models.adapters import Adapter, AdapterMixture, Router
 from lightning_merge.models.gnn import Encoder
 from lightning_merge.models.graphs import GraphBatch
 from lightning_merge.modules.serving.model import SWITCHING, MultiTaskModel
 from lightning_merge.settings import build
+from lightning_merge.store.merged import MergedFolder
 from lightning_merge.tasks.molecules import Molecules
 from lightning_merge.tasks.rows import Inputs
 from lightning_merge.tasks.task import Task

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from lightning_merge.checkpoints.checkpoint import Checkpoint
-from lightning_merge.checkpoints.merged import MergedFolder, is_merged
 from lightning_merge.checkpoints.opening import open_experts
 from lightning_merge.errors import UserError, first_line, require
 from lightning_merge.modules.serving.model import MultiTaskModel
 from lightning_merge.modules.serving.residuals import attach_residuals
+from lightning_merge.store.merged import MergedFolder, is_merged
 from lightning_merge.tasks.task import Task
 
 

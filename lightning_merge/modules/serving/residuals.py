@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from lightning_merge.checkpoints.merged import MergedFolder
-from lightning_merge.checkpoints.residuals import ROUTER_FILE, read_residual, task_weight
 from lightning_merge.errors import require
 from lightning_merge.models.task_router import TaskRouter
 from lightning_merge.modules.serving.model import MultiTaskModel
+from lightning_merge.store.merged import MergedFolder
+from lightning_merge.store.residuals import ROUTER_FILE, read_residual, task_weight
 
 
 def attach_residuals(model: MultiTaskModel, merged: MergedFolder) -> None:

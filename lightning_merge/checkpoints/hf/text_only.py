@@ -7,8 +7,8 @@ from dataclasses import replace
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from lightning_merge.checkpoints.model_config import differences
-from lightning_merge.checkpoints.transformer import TransformerCheckpoint
+from lightning_merge.checkpoints.hf.model_config import differences
+from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 from lightning_merge.errors import require
 from lightning_merge.specs import ALL_ROWS
 

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from lightning_merge.checkpoints.checkpoint import TASK_FILE, Checkpoint
 from lightning_merge.checkpoints.layout import HEAD_FILE, HEADS, MERGE_FILE
-from lightning_merge.checkpoints.model_card import model_card
 from lightning_merge.checkpoints.opening import open_checkpoint
-from lightning_merge.checkpoints.residuals import read_residual, task_weight
 from lightning_merge.checkpoints.side_files import copy_files, has_vocabulary, patch_tokenizer, tokenizer_files
 from lightning_merge.checkpoints.source import Source, find_source
 from lightning_merge.checkpoints.tensor_files import ADAPTER_NAMES, Weights
@@ -22,9 +20,11 @@ from lightning_merge.ownership import is_scores_file
 from lightning_merge.settings import check_task_name
 from lightning_merge.specs import Role, TensorSpec
 from lightning_merge.storage import read_record, write_record
+from lightning_merge.store.model_card import model_card
+from lightning_merge.store.residuals import read_residual, task_weight
 
 if TYPE_CHECKING:
-    from lightning_merge.checkpoints.architecture import Architecture
+    from lightning_merge.checkpoints.hf.architecture import Architecture
 
 
 def is_merged(path: str | Path) -> bool:
@@ -114,7 +114,7 @@ class Head:
 
     @cached_property
     def architecture(self) -> "Architecture":
-        from lightning_merge.checkpoints.architecture import Architecture, model_class, read_config
+        from lightning_merge.checkpoints.hf.architecture import Architecture, model_class, read_config
 
         trust = self.merged.trust_remote_code
         config = read_config(self.folder, trust)
@@ -124,7 +124,7 @@ class Head:
     def tokenizer(self) -> Any:
         if self.merged.backbone.modality == "molecule":
             return None
-        from lightning_merge.checkpoints.transformer import load_tokenizer
+        from lightning_merge.checkpoints.hf.transformer import load_tokenizer
 
         own = load_tokenizer(self.folder, self.merged.trust_remote_code)
         return own if own is not None else getattr(self.merged.backbone, "tokenizer", None)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from lightning_merge.checkpoints.architecture import Architecture, Slot, model_class, read_config
 from lightning_merge.checkpoints.checkpoint import Checkpoint
+from lightning_merge.checkpoints.hf.architecture import Architecture, Slot, model_class, read_config
+from lightning_merge.checkpoints.hf.model_config import StoredConfig
 from lightning_merge.checkpoints.layout import Layout
-from lightning_merge.checkpoints.model_config import StoredConfig
 from lightning_merge.checkpoints.side_files import (
     GENERATION_FILE,
     Files,
@@ -187,6 +187,6 @@ class TransformerCheckpoint(Checkpoint):
         return own or (self.base.sentence_files() if self.base is not None and same_class else {})
 
     def layout(self, experts: Mapping[str, Checkpoint]) -> Layout:
-        from lightning_merge.checkpoints.transformer_layout import TransformerLayout
+        from lightning_merge.checkpoints.hf.transformer_layout import TransformerLayout
 
         return TransformerLayout(self, experts)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from lightning_merge.checkpoints.model_config import differences
+from lightning_merge.checkpoints.hf.model_config import differences
+from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 from lightning_merge.checkpoints.side_files import Files, contents, copy_files
 from lightning_merge.checkpoints.tensor_files import Weights
-from lightning_merge.checkpoints.transformer import TransformerCheckpoint
 from lightning_merge.errors import warn
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")

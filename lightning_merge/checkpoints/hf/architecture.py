@@ -17,7 +17,7 @@ from transformers.core_model_loading import Transpose, WeightConverter, rename_s
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
-from lightning_merge.checkpoints.fused import FusedTensors
+from lightning_merge.checkpoints.hf.fused import FusedTensors
 from lightning_merge.checkpoints.roles import role_in
 from lightning_merge.errors import UserError, first_line, require
 from lightning_merge.specs import Role, TensorSpec

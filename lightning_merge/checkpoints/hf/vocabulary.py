@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_merge.checkpoints.transformer import TransformerCheckpoint
+from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 from lightning_merge.errors import UserError, warn
 
 _FIX = "Experts must agree on token ids: add all new tokens to the base's tokenizer before fine-tuning."

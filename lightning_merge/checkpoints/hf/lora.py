@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from lightning_merge.checkpoints.adapter_config import CONVERT, AdapterConfig
-from lightning_merge.checkpoints.architecture import Slot, read_config
-from lightning_merge.checkpoints.model_config import StoredConfig
+from lightning_merge.checkpoints.hf.adapter_config import CONVERT, AdapterConfig
+from lightning_merge.checkpoints.hf.architecture import Slot, read_config
+from lightning_merge.checkpoints.hf.model_config import StoredConfig
+from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 from lightning_merge.checkpoints.source import Source
 from lightning_merge.checkpoints.tensor_files import Weights
-from lightning_merge.checkpoints.transformer import TransformerCheckpoint
 from lightning_merge.errors import UserError, require, warn
 from lightning_merge.specs import ALL_ROWS, Role
 from lightning_merge.storage import read_json

@@ -11,10 +11,10 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from lightning_merge.checkpoints.checkpoint import Checkpoint
+from lightning_merge.checkpoints.hf.side_file_sources import TOKEN_IDS, SideFileSources
+from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
+from lightning_merge.checkpoints.hf.vocabulary import Vocabulary
 from lightning_merge.checkpoints.layout import HEADS, Layout
-from lightning_merge.checkpoints.side_file_sources import TOKEN_IDS, SideFileSources
-from lightning_merge.checkpoints.transformer import TransformerCheckpoint
-from lightning_merge.checkpoints.vocabulary import Vocabulary
 from lightning_merge.errors import UserError, require, warn
 from lightning_merge.storage import write_json
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from lightning_merge.checkpoints.architecture import Architecture
+from lightning_merge.checkpoints.hf.architecture import Architecture
 from lightning_merge.errors import require
 from lightning_merge.storage import read_json
 

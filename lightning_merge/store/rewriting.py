@@ -7,9 +7,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from lightning_merge.checkpoints.layout import HEAD_FILE, HEADS
-from lightning_merge.checkpoints.merged import MergedFolder
 from lightning_merge.checkpoints.side_files import copy_files
 from lightning_merge.checkpoints.writer import WeightWriter
+from lightning_merge.store.merged import MergedFolder
 
 _SHARD_BYTES = 5 * 10**9
 
