@@ -55,10 +55,10 @@ def align(
     from lightning_merge.checkpoints.checkpoint import files_of
     from lightning_merge.modules.alignment.aligner import Aligner
     from lightning_merge.modules.alignment.distil import DistilModule
-    from lightning_merge.modules.every_task import task_seed
-    from lightning_merge.modules.training import TrainingRun
     from lightning_merge.store.merged import MergedFolder
     from lightning_merge.tasks.catalog import data_root, unlabelled_inputs
+    from lightning_merge.training.every_task import task_seed
+    from lightning_merge.training.run import TrainingRun
 
     require_positive(lr=lr, batch_size=batch_size, ridge=ridge)
     require(

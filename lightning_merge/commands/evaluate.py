@@ -42,8 +42,8 @@ def evaluate(
     """
     from lightning_merge.modules.evaluation.evaluator import Evaluator
     from lightning_merge.modules.evaluation.report import log_results, print_results, summarise
-    from lightning_merge.modules.ranks import Ranks
     from lightning_merge.tasks.catalog import data_root
+    from lightning_merge.training.ranks import Ranks
 
     require_positive(max_examples=max_examples)
     evaluator = Evaluator(str(model), devices, accelerator, router, trust_remote_code)

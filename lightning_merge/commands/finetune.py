@@ -72,11 +72,11 @@ def finetune(
 
     from lightning_merge.checkpoints.opening import open_checkpoint
     from lightning_merge.checkpoints.pretrained import resolve_pretrained
-    from lightning_merge.modules.every_task import task_seed
-    from lightning_merge.modules.training import TrainingRun
     from lightning_merge.store.merged import describe_input
     from lightning_merge.tasks.catalog import data_root, find_task, load_splits
-    from lightning_merge.tasks.data_module import ExpertDataModule
+    from lightning_merge.training.batches import ExpertDataModule
+    from lightning_merge.training.every_task import task_seed
+    from lightning_merge.training.run import TrainingRun
 
     require_positive(
         batch_size=batch_size, lr=lr, max_train_examples=max_train_examples, checkpoint_every=checkpoint_every
@@ -115,7 +115,7 @@ def finetune(
 
 def _training_setup(modality: str, trainer: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
     """The module's class, and the Trainer's defaults."""
-    from lightning_merge.modules.training import default_precision, graph_accelerator
+    from lightning_merge.training.run import default_precision, graph_accelerator
 
     if modality == "molecule":
         from lightning_merge.modules.molecule_expert import MoleculeExpertModule

@@ -67,11 +67,11 @@ def gmerge(
     from lightning_merge.models.adapters import Router
     from lightning_merge.modules.gmerging import GMergingModule
     from lightning_merge.modules.gmerging_output import write_gmerged
-    from lightning_merge.modules.serving.molecule import load_encoder
-    from lightning_merge.modules.training import TrainingRun, graph_accelerator
+    from lightning_merge.serving.molecule import load_encoder
     from lightning_merge.store.merged import MergedFolder
     from lightning_merge.tasks.catalog import data_root, unlabelled_inputs
     from lightning_merge.tasks.molecules import Molecules
+    from lightning_merge.training.run import TrainingRun, graph_accelerator
 
     require_positive(rank=rank, steps=steps, lr=lr, batch_size=batch_size, checkpoint_every=checkpoint_every)
     require((base is None) != (model is None), "Give --base for a new model, or --model to add experts to one.")
@@ -125,8 +125,8 @@ def gmerge(
 
 
 def _merge_coarsely(base: Any, experts: dict[str, "Checkpoint"], method: MethodChoice, others: str, out: Path) -> Path:
+    from lightning_merge.merging.run import MergeRun
     from lightning_merge.modules.gmerging import coarse_method
-    from lightning_merge.modules.merge.run import MergeRun
 
     method = coarse_method(method, base.network["conv"], len(experts))
     require(

@@ -45,9 +45,9 @@ def inspect(
 
     from lightning_merge.checkpoints.checkpoint import files_of
     from lightning_merge.checkpoints.opening import open_checkpoint, open_experts
-    from lightning_merge.checkpoints.plan import MergePlan
+    from lightning_merge.merging.inspection import inspect_plan
+    from lightning_merge.merging.plan import MergePlan
     from lightning_merge.methods.average import Average
-    from lightning_merge.modules.inspection import inspect_plan
     from lightning_merge.precision import full_precision
 
     require_positive(neighbours=neighbours)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_merge.modules.serving.model import MultiTaskModel
+    from lightning_merge.serving.model import MultiTaskModel
 
 
 def load(
@@ -18,6 +18,6 @@ def load(
         router: For a G-Merging model, router settings that replace the stored ones.
         trust_remote_code: Run Python code that the model brings with it.
     """
-    from lightning_merge.modules.serving.opening import open_model, to_device
+    from lightning_merge.serving.opening import open_model, to_device
 
     return to_device(open_model(model, trust_remote_code, router), device)

@@ -52,7 +52,7 @@ def merge(
     """
     import torch
 
-    from lightning_merge.modules.merge.run import MergeRun
+    from lightning_merge.merging.run import MergeRun
 
     options: dict[str, Any] = {
         "others": others,
@@ -78,9 +78,9 @@ def merge(
         # One process has no ranks to coordinate, and importing Lightning would be a fifth of a quick merge.
         MergeRun(base, experts, out, method, **options).run_alone()
     else:
-        from lightning_merge.modules.launch import build_trainer
-        from lightning_merge.modules.merge.module import MergeModule
-        from lightning_merge.modules.merge.preview import print_plan
+        from lightning_merge.merging.module import MergeModule
+        from lightning_merge.merging.preview import print_plan
+        from lightning_merge.training.launch import build_trainer
 
         trainer = build_trainer(None, **hardware, barebones=True)
         if not dry_run:

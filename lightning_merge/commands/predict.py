@@ -11,7 +11,7 @@ from lightning_merge.reporting import note, progress
 from lightning_merge.settings import require_positive
 
 if TYPE_CHECKING:
-    from lightning_merge.modules.serving.model import MultiTaskModel
+    from lightning_merge.serving.model import MultiTaskModel
     from lightning_merge.tables.table import Row, Table
     from lightning_merge.tasks.task import Task
 

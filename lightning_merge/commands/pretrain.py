@@ -52,9 +52,9 @@ def pretrain(
     from lightning_merge.checkpoints.gnn import write_gnn
     from lightning_merge.models.gnn import Encoder
     from lightning_merge.modules.pretraining import AtomMaskingModule
-    from lightning_merge.modules.training import TrainingRun, graph_accelerator
     from lightning_merge.tasks.molecules import Molecules
     from lightning_merge.tasks.rows import Rows
+    from lightning_merge.training.run import TrainingRun, graph_accelerator
 
     require_positive(layers=layers, width=width, batch_size=batch_size, lr=lr, mask_rate=mask_rate)
     require_positive(max_train_examples=max_train_examples, checkpoint_every=checkpoint_every)

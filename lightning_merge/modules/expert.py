@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from lightning_merge.checkpoints.checkpoint import TASK_FILE
 from lightning_merge.checkpoints.tensor_files import LIGHTNING_KEY
-from lightning_merge.modules.ranks import Ranks
 from lightning_merge.storage import FORMAT_VERSION, staged_file, write_record
-from lightning_merge.tasks.data_module import Batch
 from lightning_merge.tasks.metrics import score
 from lightning_merge.tasks.task import Task
+from lightning_merge.training.batches import Batch
+from lightning_merge.training.ranks import Ranks
 
 Outputs = tuple[Sequence[int], Tensor]
 

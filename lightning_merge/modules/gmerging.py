@@ -12,9 +12,9 @@ from lightning_merge.methods.base import MergeMethod
 from lightning_merge.models.adapters import Adapter
 from lightning_merge.models.gnn import Encoder
 from lightning_merge.models.twd import twd
-from lightning_merge.modules.every_task import EveryTaskModule, task_seed
-from lightning_merge.tasks.data_module import Batch
 from lightning_merge.tasks.molecules import Molecules
+from lightning_merge.training.batches import Batch
+from lightning_merge.training.every_task import EveryTaskModule, task_seed
 
 _CALIBRATION_MOLECULES = 1024
 _BATCH_STATISTICS_SHARE = 0.4

@@ -11,7 +11,7 @@ from lightning_merge.errors import require
 from lightning_merge.models.gnn import Predictor
 from lightning_merge.models.graphs import GraphBatch
 from lightning_merge.modules.expert import ExpertModule
-from lightning_merge.modules.serving.molecule import load_encoder
+from lightning_merge.serving.molecule import load_encoder
 from lightning_merge.tasks.molecules import Molecules
 from lightning_merge.tasks.rows import Rows
 from lightning_merge.tasks.task import Task

@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from lightning_merge.models.gnn import ELEMENTS, MASKED_ATOM, Encoder
 from lightning_merge.models.graphs import GraphBatch
-from lightning_merge.tasks.data_module import Steps, epoch_steps
 from lightning_merge.tasks.molecules import Molecules
+from lightning_merge.training.batches import Steps, epoch_steps
 
 
 class AtomMaskingModule(LightningModule):

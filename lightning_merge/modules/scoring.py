@@ -6,11 +6,11 @@ from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_merge.modules.expert import Outputs, gather_outputs
-from lightning_merge.modules.ranks import Ranks
-from lightning_merge.modules.serving.model import MultiTaskModel
 from lightning_merge.reporting import progress
-from lightning_merge.tasks.data_module import Batch, Steps, inference_steps
+from lightning_merge.serving.model import MultiTaskModel
 from lightning_merge.tasks.examples import Examples
+from lightning_merge.training.batches import Batch, Steps, inference_steps
+from lightning_merge.training.ranks import Ranks
 
 
 class ScoringModule(LightningModule):

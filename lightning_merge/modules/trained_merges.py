@@ -13,13 +13,13 @@ from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.errors import require, warn
 from lightning_merge.methods.with_data import TrainedMethod
 from lightning_merge.models.task_router import TaskRouter
-from lightning_merge.modules.every_task import EveryTaskModule
-from lightning_merge.modules.serving.model import MultiTaskModel
+from lightning_merge.serving.model import MultiTaskModel
 from lightning_merge.store.merged import MergedFolder
 from lightning_merge.store.residuals import ROUTER_FILE
 from lightning_merge.store.rewriting import copy_with
-from lightning_merge.tasks.data_module import Batch
 from lightning_merge.tasks.examples import INFERENCE_BATCH, Examples
+from lightning_merge.training.batches import Batch
+from lightning_merge.training.every_task import EveryTaskModule
 
 
 class TrainedMergeModule(EveryTaskModule):

@@ -18,14 +18,14 @@ from lightning_merge.methods import build_method, describe_method
 from lightning_merge.models.adapters import Router
 from lightning_merge.modules.evaluation.evaluator import NOTHING_TO_SCORE, prepare_exams
 from lightning_merge.modules.gmerging import coarse_method
-from lightning_merge.modules.launch import build_trainer
-from lightning_merge.modules.serving.opening import task_of
+from lightning_merge.serving.opening import task_of
 from lightning_merge.settings import build, check_task_name, named_values, typed_options
 from lightning_merge.studies.design import Stages, mapping, overlay
 from lightning_merge.studies.step import MODEL, Step
 from lightning_merge.tasks.catalog import built_in_files, built_in_name, data_root, find_task
 from lightning_merge.tasks.own_tables import file_hash
 from lightning_merge.tasks.task import Task
+from lightning_merge.training.launch import build_trainer
 
 _SET_BY_STUDY = {
     "base",

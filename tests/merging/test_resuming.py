@@ -16,15 +16,15 @@ import pytest
 import torch
 
 from lightning_merge import UserError, merge
-from lightning_merge.checkpoints.plan import Job, Treatment
 from lightning_merge.checkpoints.writer import WeightWriter
+from lightning_merge.merging import schedule
+from lightning_merge.merging.plan import Job, Treatment
+from lightning_merge.merging.run import MergeRun
+from lightning_merge.merging.worker import Worker
 from lightning_merge.methods import build_method
 from lightning_merge.methods.wudi import Wudi
-from lightning_merge.modules.merge import schedule
-from lightning_merge.modules.merge.run import MergeRun
-from lightning_merge.modules.merge.worker import Worker
-from lightning_merge.modules.ranks import Ranks
 from lightning_merge.specs import Role, TensorSpec
+from lightning_merge.training.ranks import Ranks
 from tests import tiny
 
 CPU = torch.device("cpu")

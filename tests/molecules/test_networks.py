@@ -10,7 +10,7 @@ from lightning_merge.models.adapters import Adapter, AdapterMixture, Router
 from lightning_merge.models.gnn import Encoder, Predictor, dropout
 from lightning_merge.models.graphs import GraphBatch
 from lightning_merge.models.twd import ITERATIONS, twd
-from lightning_merge.modules.serving.molecule import load_encoder
+from lightning_merge.serving.molecule import load_encoder
 from lightning_merge.tasks.molecules import Molecules
 from tests.molecules import reference
 from tests.molecules.conftest import AWKWARD, SMILES

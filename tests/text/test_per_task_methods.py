@@ -27,7 +27,7 @@ def logits_with(expert, weights, ids=tiny.IDS):
 
 
 def test_emr_serves_and_exports_each_tasks_own_weights(base, experts, glue, monkeypatch, capsys):
-    monkeypatch.setattr("lightning_merge.modules.merge.schedule.BLOCK_VALUES", 100)
+    monkeypatch.setattr("lightning_merge.merging.schedule.BLOCK_VALUES", 100)
     merge(base, experts, "out", "emr")
     origin, vectors = task_vectors(base, experts)
     served = load("out")

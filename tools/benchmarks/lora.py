@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.measure import seconds
 from lightning_merge import merge
-from lightning_merge.checkpoints.plan import Treatment
+from lightning_merge.merging.plan import Treatment
+from lightning_merge.merging.run import MergeRun
+from lightning_merge.merging.worker import problems
 from lightning_merge.methods import build_method
-from lightning_merge.modules.merge.run import MergeRun
-from lightning_merge.modules.merge.worker import problems
 from lightning_merge.tasks.catalog import built_in_task, data_root, load_splits
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -12,9 +12,9 @@ from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.errors import require
 from lightning_merge.modules.alignment.lesson import Lesson, probes_for, with_held_out
 from lightning_merge.modules.alignment.states import Tap, first_head_layer, head_kind
-from lightning_merge.modules.serving.opening import serve_expert
-from lightning_merge.modules.serving.text import TextModel
 from lightning_merge.reporting import print_table, progress
+from lightning_merge.serving.opening import serve_expert
+from lightning_merge.serving.text import TextModel
 from lightning_merge.specs import Role
 from lightning_merge.store.merged import MergedFolder, write_description
 from lightning_merge.store.rewriting import copy_with

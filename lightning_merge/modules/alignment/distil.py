@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from lightning_merge.modules.alignment.lesson import Lesson
 from lightning_merge.modules.alignment.states import join
-from lightning_merge.modules.every_task import EveryTaskModule
-from lightning_merge.modules.serving.model import MultiTaskModel
-from lightning_merge.tasks.data_module import Batch
+from lightning_merge.serving.model import MultiTaskModel
+from lightning_merge.training.batches import Batch
+from lightning_merge.training.every_task import EveryTaskModule
 
 _READOUT_RIDGE, _READOUT_INPUTS = 1.0, 160
 

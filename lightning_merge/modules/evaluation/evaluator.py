@@ -13,13 +13,10 @@ from torch import Tensor
 
 from lightning_merge.checkpoints.side_files import settings_hash
 from lightning_merge.errors import UserError, require, warn
-from lightning_merge.modules.launch import build_trainer
-from lightning_merge.modules.ranks import Ranks
 from lightning_merge.modules.scoring import compute_outputs
-from lightning_merge.modules.serving.model import MultiTaskModel
-from lightning_merge.modules.serving.opening import open_model, serve_expert
-from lightning_merge.modules.training import graph_accelerator
 from lightning_merge.reporting import note
+from lightning_merge.serving.model import MultiTaskModel
+from lightning_merge.serving.opening import open_model, serve_expert
 from lightning_merge.storage import cache_folder, staged_file
 from lightning_merge.store.merged import MergedFolder, is_merged
 from lightning_merge.tasks.catalog import load_splits, only_labelled, read_file
@@ -27,6 +24,9 @@ from lightning_merge.tasks.mapping import map_head
 from lightning_merge.tasks.metrics import Score, score
 from lightning_merge.tasks.rows import Rows
 from lightning_merge.tasks.task import Split, Task
+from lightning_merge.training.launch import build_trainer
+from lightning_merge.training.ranks import Ranks
+from lightning_merge.training.run import graph_accelerator
 from lightning_merge.version import VERSION
 
 NOTHING_TO_SCORE = "No task can be scored. Say which built-in task a head is, as in --tasks NAME=stsb."

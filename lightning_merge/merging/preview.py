@@ -5,10 +5,10 @@ from datetime import timedelta
 
 from pytorch_lightning import Trainer
 
-from lightning_merge.checkpoints.plan import Treatment
 from lightning_merge.checkpoints.writer import stored_bytes
-from lightning_merge.modules.merge.run import MergeRun
-from lightning_merge.modules.merge.schedule import PROCESS_BYTES, Work, assign, imbalance, measure_flops_per_second
+from lightning_merge.merging.plan import Treatment
+from lightning_merge.merging.run import MergeRun
+from lightning_merge.merging.schedule import PROCESS_BYTES, Work, assign, imbalance, measure_flops_per_second
 from lightning_merge.reporting import format_bytes, print_table
 
 

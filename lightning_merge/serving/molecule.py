@@ -13,7 +13,7 @@ from lightning_merge.errors import require
 from lightning_merge.models.adapters import Adapter, AdapterMixture, Router
 from lightning_merge.models.gnn import Encoder
 from lightning_merge.models.graphs import GraphBatch
-from lightning_merge.modules.serving.model import SWITCHING, MultiTaskModel
+from lightning_merge.serving.model import SWITCHING, MultiTaskModel
 from lightning_merge.settings import build
 from lightning_merge.store.merged import MergedFolder
 from lightning_merge.tasks.molecules import Molecules

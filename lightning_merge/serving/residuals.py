@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_merge.errors import require
 from lightning_merge.models.task_router import TaskRouter
-from lightning_merge.modules.serving.model import MultiTaskModel
+from lightning_merge.serving.model import MultiTaskModel
 from lightning_merge.store.merged import MergedFolder
 from lightning_merge.store.residuals import ROUTER_FILE, read_residual, task_weight
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from lightning_merge.checkpoints.differences import MatrixReader
-from lightning_merge.checkpoints.plan import Job, MergePlan, Treatment
 from lightning_merge.checkpoints.writer import WeightWriter
 from lightning_merge.errors import UserError, first_line, require
+from lightning_merge.merging.plan import Job, MergePlan, Treatment
+from lightning_merge.merging.schedule import Work, method_for
 from lightning_merge.methods.base import Merged, MergeMethod
 from lightning_merge.methods.interference import interference_sums
 from lightning_merge.methods.task_vectors import TaskVectors
-from lightning_merge.modules.merge.schedule import Work, method_for
 from lightning_merge.specs import Role
 from lightning_merge.store.residuals import ResidualWriter
 

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from lightning_merge.checkpoints.hf.architecture import Architecture
 from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 from lightning_merge.errors import require
-from lightning_merge.modules.serving.model import SWITCHING, MultiTaskModel
+from lightning_merge.serving.model import SWITCHING, MultiTaskModel
 from lightning_merge.store.merged import MergedFolder
 from lightning_merge.tasks.examples import DEFAULT_MAX_LENGTH, Tokens, length_limit
 from lightning_merge.tasks.rows import Inputs

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_merge.checkpoints.plan import Job, Treatment
 from lightning_merge.errors import UserError
+from lightning_merge.merging.plan import Job, Treatment
 from lightning_merge.methods.base import MergeMethod, Size
 from lightning_merge.methods.row_by_row import RowByRow
 from lightning_merge.methods.task_arithmetic import TaskArithmetic

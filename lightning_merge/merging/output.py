@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from lightning_merge.checkpoints.plan import MergePlan
 from lightning_merge.checkpoints.writer import WeightWriter, stored_bytes
+from lightning_merge.merging.journal import Journal
+from lightning_merge.merging.losses import left_out_shares, report_losses
+from lightning_merge.merging.monitor import Monitor
+from lightning_merge.merging.plan import MergePlan
+from lightning_merge.merging.schedule import Work
 from lightning_merge.methods.base import MergeMethod
-from lightning_merge.modules.merge.journal import Journal
-from lightning_merge.modules.merge.losses import left_out_shares, report_losses
-from lightning_merge.modules.merge.monitor import Monitor
-from lightning_merge.modules.merge.schedule import Work
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.reporting import note
 from lightning_merge.store.merged import describe_input, write_description, write_head

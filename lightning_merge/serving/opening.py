@@ -9,18 +9,18 @@ import torch
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.opening import open_experts
 from lightning_merge.errors import UserError, first_line, require
-from lightning_merge.modules.serving.model import MultiTaskModel
-from lightning_merge.modules.serving.residuals import attach_residuals
+from lightning_merge.serving.model import MultiTaskModel
+from lightning_merge.serving.residuals import attach_residuals
 from lightning_merge.store.merged import MergedFolder, is_merged
 from lightning_merge.tasks.task import Task
 
 
 def _model_class(checkpoint: Checkpoint) -> Any:
     if checkpoint.modality == "molecule":
-        from lightning_merge.modules.serving.molecule import MoleculeModel
+        from lightning_merge.serving.molecule import MoleculeModel
 
         return MoleculeModel
-    from lightning_merge.modules.serving.text import TextModel
+    from lightning_merge.serving.text import TextModel
 
     return TextModel
 
@@ -58,10 +58,10 @@ def to_device(model: MultiTaskModel, device: str) -> MultiTaskModel:
 def task_of(name: str, expert: Any) -> Task | None:
     """What an expert predicts, without reading its weights."""
     if expert.modality == "molecule":
-        from lightning_merge.modules.serving.molecule import molecule_task
+        from lightning_merge.serving.molecule import molecule_task
 
         head = expert.specs.get("head.weight")
         return head and molecule_task(name, head.rows, expert.task, expert)
-    from lightning_merge.modules.serving.text import text_task
+    from lightning_merge.serving.text import text_task
 
     return text_task(name, expert.architecture, expert.task, expert)

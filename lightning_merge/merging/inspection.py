@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_merge.checkpoints.plan import MergePlan, Treatment
+from lightning_merge.merging.plan import MergePlan, Treatment
+from lightning_merge.merging.schedule import size_up
+from lightning_merge.merging.worker import problems
 from lightning_merge.methods.iso_c import IsoC
 from lightning_merge.methods.linalg import reciprocal
 from lightning_merge.methods.similarity import cosines, subspace_alignment, task_gram, task_graph
 from lightning_merge.methods.task_arithmetic import TaskArithmetic
 from lightning_merge.methods.task_vectors import TaskVectors
-from lightning_merge.modules.merge.schedule import size_up
-from lightning_merge.modules.merge.worker import problems
 from lightning_merge.reporting import progress
 from lightning_merge.specs import Role
 

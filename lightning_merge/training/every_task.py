@@ -7,8 +7,8 @@ import xxhash
 from pytorch_lightning import LightningModule
 from torch import Tensor
 
-from lightning_merge.tasks.data_module import Batch, Steps, epoch_steps
 from lightning_merge.tasks.examples import Examples
+from lightning_merge.training.batches import Batch, Steps, epoch_steps
 
 
 def task_seed(seed: int, task: str) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_merge.figures import heat_map
-from lightning_merge.modules.merge.schedule import Work
+from lightning_merge.merging.schedule import Work
 from lightning_merge.reporting import progress
 
 

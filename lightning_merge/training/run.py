@@ -10,11 +10,11 @@ import xxhash
 from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.loggers import TensorBoardLogger
 
-from lightning_merge.modules.launch import build_trainer
-from lightning_merge.modules.ranks import Ranks
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.reporting import note, progress
 from lightning_merge.storage import writing
+from lightning_merge.training.launch import build_trainer
+from lightning_merge.training.ranks import Ranks
 
 RESUME_FILE = "last.ckpt"
 

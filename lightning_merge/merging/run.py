@@ -13,21 +13,21 @@ from torch import Tensor
 
 from lightning_merge.checkpoints.checkpoint import files_of, format_digest
 from lightning_merge.checkpoints.opening import Experts, open_checkpoint, open_experts, require_single_model
-from lightning_merge.checkpoints.plan import MergePlan, Treatment
 from lightning_merge.errors import UserError, require
+from lightning_merge.merging.journal import Journal
+from lightning_merge.merging.output import MergeOutput, weight_writer
+from lightning_merge.merging.plan import MergePlan, Treatment
+from lightning_merge.merging.schedule import Work, assign, batch_by_shape, check_memory, size_up
+from lightning_merge.merging.worker import Worker, problems
 from lightning_merge.methods import DEFAULT_METHOD, MethodChoice, build_method, describe_method
 from lightning_merge.methods.task_vectors import TaskVectors
-from lightning_merge.modules.merge.journal import Journal
-from lightning_merge.modules.merge.output import MergeOutput, weight_writer
-from lightning_merge.modules.merge.schedule import Work, assign, batch_by_shape, check_memory, size_up
-from lightning_merge.modules.merge.worker import Worker, problems
-from lightning_merge.modules.ranks import Ranks
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.ownership import OutputKind
 from lightning_merge.precision import full_precision
 from lightning_merge.reporting import note, progress
 from lightning_merge.settings import parse_bytes
 from lightning_merge.storage import writing
+from lightning_merge.training.ranks import Ranks
 
 _GPU_BATCH = 16
 

@@ -6,10 +6,10 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lightning_merge.checkpoints.opening import Experts
+from lightning_merge.merging.run import MergeRun
 from lightning_merge.methods import DEFAULT_METHOD, MethodChoice
-from lightning_merge.modules.merge.run import MergeRun
-from lightning_merge.modules.ranks import Ranks
-from lightning_merge.tasks.data_module import Steps
+from lightning_merge.training.batches import Steps
+from lightning_merge.training.ranks import Ranks
 
 
 class MergeModule(LightningModule):

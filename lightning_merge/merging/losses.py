@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_merge.checkpoints.plan import MergePlan
 from lightning_merge.errors import warn
+from lightning_merge.merging.plan import MergePlan
 from lightning_merge.reporting import note
 
 _LARGE_SHARE = 1 / 3

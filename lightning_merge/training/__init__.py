@@ -1,0 +1,1 @@
+"""What all training shares: Trainers, ranks, batches and resuming."""
