@@ -52,9 +52,9 @@ def align(
         overwrite: Replace the model at --out, or an unfinished run with other settings.
         trust_remote_code: Run Python code that the model brings with it.
     """
+    from lightning_merge.alignment.aligner import Aligner
+    from lightning_merge.alignment.distil import DistilModule
     from lightning_merge.checkpoints.checkpoint import files_of
-    from lightning_merge.modules.alignment.aligner import Aligner
-    from lightning_merge.modules.alignment.distil import DistilModule
     from lightning_merge.store.merged import MergedFolder
     from lightning_merge.tasks.catalog import data_root, unlabelled_inputs
     from lightning_merge.training.every_task import task_seed

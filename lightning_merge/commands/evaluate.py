@@ -40,8 +40,8 @@ def evaluate(
         accelerator: cpu, cuda, mps or auto.
         trust_remote_code: Run Python code that the model brings with it.
     """
-    from lightning_merge.modules.evaluation.evaluator import Evaluator
-    from lightning_merge.modules.evaluation.report import log_results, print_results, summarise
+    from lightning_merge.evaluation.evaluator import Evaluator
+    from lightning_merge.evaluation.report import log_results, print_results, summarise
     from lightning_merge.tasks.catalog import data_root
     from lightning_merge.training.ranks import Ranks
 

@@ -118,10 +118,10 @@ def _training_setup(modality: str, trainer: dict[str, Any] | None) -> tuple[Any,
     from lightning_merge.training.run import default_precision, graph_accelerator
 
     if modality == "molecule":
-        from lightning_merge.modules.molecule_expert import MoleculeExpertModule
+        from lightning_merge.experts.molecule import MoleculeExpertModule
 
         return MoleculeExpertModule, {"max_epochs": 100, "accelerator": graph_accelerator()}
-    from lightning_merge.modules.text_expert import TextExpertModule
+    from lightning_merge.experts.text import TextExpertModule
 
     return TextExpertModule, {"max_epochs": 3, "gradient_clip_val": 1.0, "precision": default_precision(trainer)}
 

@@ -64,9 +64,9 @@ def gmerge(
     from lightning_merge.checkpoints.opening import open_checkpoint, open_experts
     from lightning_merge.checkpoints.pretrained import resolve_pretrained
     from lightning_merge.checkpoints.side_files import copy_files
+    from lightning_merge.gmerging.module import GMergingModule
+    from lightning_merge.gmerging.output import write_gmerged
     from lightning_merge.models.adapters import Router
-    from lightning_merge.modules.gmerging import GMergingModule
-    from lightning_merge.modules.gmerging_output import write_gmerged
     from lightning_merge.serving.molecule import load_encoder
     from lightning_merge.store.merged import MergedFolder
     from lightning_merge.tasks.catalog import data_root, unlabelled_inputs
@@ -125,8 +125,8 @@ def gmerge(
 
 
 def _merge_coarsely(base: Any, experts: dict[str, "Checkpoint"], method: MethodChoice, others: str, out: Path) -> Path:
+    from lightning_merge.gmerging.module import coarse_method
     from lightning_merge.merging.run import MergeRun
-    from lightning_merge.modules.gmerging import coarse_method
 
     method = coarse_method(method, base.network["conv"], len(experts))
     require(

@@ -71,7 +71,7 @@ def merge(
         method.needs != "no data" or not files, "--files is for the methods that need data, and this one needs none."
     )
     if method.needs != "no data" and not dry_run:
-        from lightning_merge.commands.merge_with_data import merge_with_data
+        from lightning_merge.trained_merges.run import merge_with_data
 
         merge_with_data(base, experts, out, method, options, hardware, data, files)
     elif on_cpu and devices == 1 and num_nodes == 1 and not dry_run:

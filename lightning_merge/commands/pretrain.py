@@ -50,8 +50,8 @@ def pretrain(
     import torch
 
     from lightning_merge.checkpoints.gnn import write_gnn
+    from lightning_merge.experts.pretraining import AtomMaskingModule
     from lightning_merge.models.gnn import Encoder
-    from lightning_merge.modules.pretraining import AtomMaskingModule
     from lightning_merge.tasks.molecules import Molecules
     from lightning_merge.tasks.rows import Rows
     from lightning_merge.training.run import TrainingRun, graph_accelerator

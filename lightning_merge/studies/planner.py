@@ -14,10 +14,10 @@ import lightning_merge
 from lightning_merge.checkpoints.opening import open_checkpoint, open_experts, require_single_model, split_names
 from lightning_merge.checkpoints.pretrained import resolve_pretrained
 from lightning_merge.errors import UserError, require
+from lightning_merge.evaluation.evaluator import NOTHING_TO_SCORE, prepare_exams
+from lightning_merge.gmerging.module import coarse_method
 from lightning_merge.methods import build_method, describe_method
 from lightning_merge.models.adapters import Router
-from lightning_merge.modules.evaluation.evaluator import NOTHING_TO_SCORE, prepare_exams
-from lightning_merge.modules.gmerging import coarse_method
 from lightning_merge.serving.opening import task_of
 from lightning_merge.settings import build, check_task_name, named_values, typed_options
 from lightning_merge.studies.design import Stages, mapping, overlay

@@ -21,7 +21,7 @@ from lightning_merge.process import quieten_libraries, tune_process
 from lightning_merge.studies.step import LOG_FILE
 
 _PROGRAM = [sys.executable, "-m", "lightning_merge.studies.worker"]
-_SLOW_IMPORTS = ("modules.evaluation.evaluator", "serving.text", "merging.run", "studies.job")
+_SLOW_IMPORTS = ("evaluation.evaluator", "serving.text", "merging.run", "studies.job")
 
 
 class Worker:

@@ -8,10 +8,10 @@ import torch
 from sklearn.linear_model import Ridge
 
 from lightning_merge import UserError, align, evaluate, export, load, merge
+from lightning_merge.alignment.balance import even_out, steer
+from lightning_merge.alignment.refit import Readout
+from lightning_merge.alignment.targets import probes_for
 from lightning_merge.checkpoints.opening import open_checkpoint
-from lightning_merge.modules.alignment.balance import even_out, steer
-from lightning_merge.modules.alignment.lesson import probes_for
-from lightning_merge.modules.alignment.refit import Readout
 from lightning_merge.tasks.examples import Tokens
 from tests import tiny
 from tests.merging.test_lora import adapter

@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification, get_linear_schedule
 from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 from lightning_merge.checkpoints.side_files import copy_files, patch_tokenizer
 from lightning_merge.errors import require
-from lightning_merge.modules.expert import ExpertModule
+from lightning_merge.experts.module import ExpertModule
 from lightning_merge.storage import write_json
 from lightning_merge.tasks.examples import DEFAULT_MAX_LENGTH, Tokens, length_limit
 from lightning_merge.tasks.rows import Rows

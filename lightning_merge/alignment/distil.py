@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_merge.modules.alignment.lesson import Lesson
-from lightning_merge.modules.alignment.states import join
+from lightning_merge.alignment.head_input import join
+from lightning_merge.alignment.targets import Lesson
 from lightning_merge.serving.model import MultiTaskModel
 from lightning_merge.training.batches import Batch
 from lightning_merge.training.every_task import EveryTaskModule

@@ -12,7 +12,7 @@ from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.gnn import ADAPTER_FILE
 from lightning_merge.checkpoints.layout import HEADS, MERGE_FILE
 from lightning_merge.figures import heat_map
-from lightning_merge.modules.gmerging import GMergingModule
+from lightning_merge.gmerging.module import GMergingModule
 from lightning_merge.serving.molecule import MoleculeModel
 from lightning_merge.storage import read_record
 from lightning_merge.store.merged import MergedFolder, describe_input, write_description, write_head

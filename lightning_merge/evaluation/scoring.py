@@ -5,7 +5,7 @@ from typing import Any
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_merge.modules.expert import Outputs, gather_outputs
+from lightning_merge.experts.module import Outputs, gather_outputs
 from lightning_merge.reporting import progress
 from lightning_merge.serving.model import MultiTaskModel
 from lightning_merge.tasks.examples import Examples

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from lightning_merge.checkpoints.side_files import settings_hash
 from lightning_merge.errors import UserError, require, warn
-from lightning_merge.modules.scoring import compute_outputs
+from lightning_merge.evaluation.mapping import map_head
+from lightning_merge.evaluation.scoring import compute_outputs
 from lightning_merge.reporting import note
 from lightning_merge.serving.model import MultiTaskModel
 from lightning_merge.serving.opening import open_model, serve_expert
 from lightning_merge.storage import cache_folder, staged_file
 from lightning_merge.store.merged import MergedFolder, is_merged
 from lightning_merge.tasks.catalog import load_splits, only_labelled, read_file
-from lightning_merge.tasks.mapping import map_head
 from lightning_merge.tasks.metrics import Score, score
 from lightning_merge.tasks.rows import Rows
 from lightning_merge.tasks.task import Split, Task

@@ -7,8 +7,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from lightning_merge.alignment.refit import Readout
 from lightning_merge.errors import UserError
-from lightning_merge.modules.alignment.refit import Readout
 from lightning_merge.tasks.examples import INFERENCE_BATCH, Tokens
 
 _KINDS = ("SequenceClassification", "TokenClassification", "QuestionAnswering")

@@ -11,12 +11,6 @@ from lightning_merge.errors import require
 from lightning_merge.merging.plan import Treatment
 from lightning_merge.merging.run import MergeRun
 from lightning_merge.methods.with_data import AdaMerging, Twin
-from lightning_merge.modules.trained_merges import (
-    AdaMergingModule,
-    MultiTaskModule,
-    TrainedMergeModule,
-    TwinRouterModule,
-)
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.ownership import OutputKind
 from lightning_merge.serving.opening import serve_merged
@@ -24,6 +18,12 @@ from lightning_merge.settings import named_values
 from lightning_merge.store.merged import MergedFolder, write_description
 from lightning_merge.tasks.catalog import data_root, load_splits, only_labelled, read_file, unlabelled_inputs
 from lightning_merge.tasks.rows import Rows
+from lightning_merge.trained_merges.modules import (
+    AdaMergingModule,
+    MultiTaskModule,
+    TrainedMergeModule,
+    TwinRouterModule,
+)
 from lightning_merge.training.run import TrainingRun, graph_accelerator
 
 _ROUTER_EXAMPLES = 512

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lightning_merge.checkpoints.gnn import GnnCheckpoint, write_gnn
 from lightning_merge.errors import require
+from lightning_merge.experts.module import ExpertModule
 from lightning_merge.models.gnn import Predictor
 from lightning_merge.models.graphs import GraphBatch
-from lightning_merge.modules.expert import ExpertModule
 from lightning_merge.serving.molecule import load_encoder
 from lightning_merge.tasks.molecules import Molecules
 from lightning_merge.tasks.rows import Rows

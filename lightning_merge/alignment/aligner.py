@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.utils.tensorboard import SummaryWriter
 
+from lightning_merge.alignment.head_input import Tap, first_head_layer, head_kind
+from lightning_merge.alignment.targets import Lesson, probes_for, with_held_out
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.errors import require
-from lightning_merge.modules.alignment.lesson import Lesson, probes_for, with_held_out
-from lightning_merge.modules.alignment.states import Tap, first_head_layer, head_kind
 from lightning_merge.reporting import print_table, progress
 from lightning_merge.serving.opening import serve_expert
 from lightning_merge.serving.text import TextModel

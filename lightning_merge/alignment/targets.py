@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from lightning_merge.alignment.balance import even_out, steer
+from lightning_merge.alignment.head_input import Reading, Tap, join
+from lightning_merge.alignment.probes import make_probes, movement, token_chances
+from lightning_merge.alignment.refit import Readout
 from lightning_merge.checkpoints.checkpoint import Checkpoint
-from lightning_merge.modules.alignment.balance import even_out, steer
-from lightning_merge.modules.alignment.refit import Readout
-from lightning_merge.modules.alignment.states import Reading, Tap, join
 from lightning_merge.specs import Role
 from lightning_merge.tasks.examples import Tokens
-from lightning_merge.tasks.probes import make_probes, movement, token_chances
 
 _HELD_OUT_EVERY = 5
 

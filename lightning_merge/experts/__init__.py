@@ -1,0 +1,1 @@
+"""Fine-tuning experts, and pre-training a molecular base."""

@@ -1,0 +1,1 @@
+"""G-Merging: a coarse merge of molecular experts, with a routed adapter for each."""

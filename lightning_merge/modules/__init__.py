@@ -1,1 +1,0 @@
-"""LightningModules, and what runs them on one device or many."""

@@ -1,0 +1,1 @@
+"""The merge methods that train on data after a first, data-free stage."""
