@@ -16,7 +16,7 @@ _EXPORTS = {
     "pretrain": "commands.pretrain",
     "inspect": "commands.inspect",
     "align": "commands.align",
-    "study": "commands.study",
+    "study": "studies.command",
     "read_config": "config_files",
     "load": "commands.load",
     "MergeModule": "merging.module",

@@ -70,7 +70,7 @@ def gmerge(
     from lightning_merge.serving.molecule import load_encoder
     from lightning_merge.store.merged import MergedFolder
     from lightning_merge.tasks.catalog import data_root, unlabelled_inputs
-    from lightning_merge.tasks.molecules import Molecules
+    from lightning_merge.tasks.molecules.examples import Molecules
     from lightning_merge.training.run import TrainingRun, graph_accelerator
 
     require_positive(rank=rank, steps=steps, lr=lr, batch_size=batch_size, checkpoint_every=checkpoint_every)

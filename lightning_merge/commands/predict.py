@@ -88,7 +88,7 @@ def predict(
 def _open_table(path: str, definitions: list["Task"], inputs: list[str] | None, name: str) -> "Table":
     from lightning_merge.tables.table import Table
     from lightning_merge.tasks.catalog import built_in_name
-    from lightning_merge.tasks.glue import GLUE, glue_table
+    from lightning_merge.tasks.text.glue import GLUE, glue_table
 
     first = definitions[0]
     if inputs:

@@ -52,7 +52,7 @@ def pretrain(
     from lightning_merge.checkpoints.gnn import write_gnn
     from lightning_merge.experts.pretraining import AtomMaskingModule
     from lightning_merge.models.gnn import Encoder
-    from lightning_merge.tasks.molecules import Molecules
+    from lightning_merge.tasks.molecules.examples import Molecules
     from lightning_merge.tasks.rows import Rows
     from lightning_merge.training.run import TrainingRun, graph_accelerator
 
@@ -83,8 +83,8 @@ def _training_molecules(tasks: list[str], train: str | None, inputs: list[str], 
     """Each molecule once, however it is spelled, and none that a task validates or tests on."""
     from lightning_merge.tables.table import Table
     from lightning_merge.tasks.catalog import MOLECULE_SETS, built_in_name, built_in_task, data_root, load_splits
-    from lightning_merge.tasks.featurise import identify
-    from lightning_merge.tasks.molecules import cached
+    from lightning_merge.tasks.molecules.examples import cached
+    from lightning_merge.tasks.molecules.featurise import identify
     from lightning_merge.tasks.rows import read_columns
 
     root = data_root(data)

@@ -12,7 +12,7 @@ from lightning_merge.experts.module import ExpertModule
 from lightning_merge.models.gnn import Predictor
 from lightning_merge.models.graphs import GraphBatch
 from lightning_merge.serving.molecule import load_encoder
-from lightning_merge.tasks.molecules import Molecules
+from lightning_merge.tasks.molecules.examples import Molecules
 from lightning_merge.tasks.rows import Rows
 from lightning_merge.tasks.task import Task
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from lightning_merge.models.gnn import ELEMENTS, MASKED_ATOM, Encoder
 from lightning_merge.models.graphs import GraphBatch
-from lightning_merge.tasks.molecules import Molecules
+from lightning_merge.tasks.molecules.examples import Molecules
 from lightning_merge.training.batches import Steps, epoch_steps
 
 

@@ -12,7 +12,7 @@ from lightning_merge.methods.base import MergeMethod
 from lightning_merge.models.adapters import Adapter
 from lightning_merge.models.gnn import Encoder
 from lightning_merge.models.twd import twd
-from lightning_merge.tasks.molecules import Molecules
+from lightning_merge.tasks.molecules.examples import Molecules
 from lightning_merge.training.batches import Batch
 from lightning_merge.training.every_task import EveryTaskModule, task_seed
 

@@ -16,7 +16,7 @@ from lightning_merge.models.graphs import GraphBatch
 from lightning_merge.serving.model import SWITCHING, MultiTaskModel
 from lightning_merge.settings import build
 from lightning_merge.store.merged import MergedFolder
-from lightning_merge.tasks.molecules import Molecules
+from lightning_merge.tasks.molecules.examples import Molecules
 from lightning_merge.tasks.rows import Inputs
 from lightning_merge.tasks.task import Task
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from lightning_merge.studies.contest import Candidate, reported
 from lightning_merge.studies.design import MEANS
 from lightning_merge.studies.runner import Runner
 from lightning_merge.studies.schedule import Schedule
+from lightning_merge.studies.selection import Candidate, reported
 from lightning_merge.studies.step import Step
 
 

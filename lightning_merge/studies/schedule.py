@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from lightning_merge.errors import UserError
 from lightning_merge.reporting import note, print_table
-from lightning_merge.studies.contest import Candidate, leader, reported
 from lightning_merge.studies.runner import Runner
+from lightning_merge.studies.selection import Candidate, leader, reported
 from lightning_merge.studies.step import Step
 
 

@@ -9,8 +9,7 @@ from typing import Any, Literal, get_args
 from lightning_merge.errors import UserError, require, unknown
 from lightning_merge.reporting import note
 from lightning_merge.tables.table import Table, find_column, simplify
-from lightning_merge.tasks.glue import GLUE, find_glue_file, glue_table, glue_task, read_glue
-from lightning_merge.tasks.molecule_sets import (
+from lightning_merge.tasks.molecules.datasets import (
     MOLECULENET,
     OGB,
     molecule_source,
@@ -21,6 +20,7 @@ from lightning_merge.tasks.molecule_sets import (
 from lightning_merge.tasks.own_tables import define_task, read_own_table, unchanged_file
 from lightning_merge.tasks.rows import Rows, read_columns
 from lightning_merge.tasks.task import Split, Task
+from lightning_merge.tasks.text.glue import GLUE, find_glue_file, glue_table, glue_task, read_glue
 
 MOLECULE_SETS = (*MOLECULENET, *OGB)
 BUILT_IN = (*GLUE, *MOLECULE_SETS)
@@ -133,7 +133,7 @@ def _divide_by_hash(task: Task, rows: Rows) -> dict[Split, Rows]:
 
 
 def _divide_by_scaffold(task: Task, rows: Rows) -> dict[Split, Rows]:
-    from lightning_merge.tasks.molecules import scaffold_split
+    from lightning_merge.tasks.molecules.examples import scaffold_split
 
     held_out: list[Split] = [split for split in get_args(Split)[1:] if split not in task.files]
     shares = [round(1 - _HELD_OUT_SHARE * len(held_out), 2), *[_HELD_OUT_SHARE] * len(held_out)]

@@ -10,7 +10,7 @@ from torchmetrics import functional
 from torchmetrics.functional import classification
 
 from lightning_merge.errors import require
-from lightning_merge.tasks.molecule_sets import OGB, ogb_evaluator
+from lightning_merge.tasks.molecules.datasets import OGB, ogb_evaluator
 from lightning_merge.tasks.task import Task
 
 LOWER_IS_BETTER = {"rmse"}

@@ -7,7 +7,7 @@ from torch_geometric.data import Batch, Data
 from torch_geometric.nn import MessagePassing, global_mean_pool
 from torch_geometric.utils import add_self_loops, degree, to_dense_adj, to_dense_batch
 
-from lightning_merge.tasks.featurise import featurise
+from lightning_merge.tasks.molecules.featurise import featurise
 
 
 def pyg_batch(smiles):

@@ -6,7 +6,7 @@ import torch
 from lightning_merge import UserError, export, merge
 from lightning_merge.models.gnn import Encoder
 from lightning_merge.models.twd import twd
-from lightning_merge.tasks.molecules import Molecules
+from lightning_merge.tasks.molecules.examples import Molecules
 from tests import tiny
 from tests.molecules.conftest import SMILES
 

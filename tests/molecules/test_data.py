@@ -16,10 +16,11 @@ from lightning_merge.checkpoints import pretrained
 from lightning_merge.checkpoints.opening import open_checkpoint
 from lightning_merge.commands.pretrain import _training_molecules
 from lightning_merge.models.gnn import Encoder
-from lightning_merge.tasks import molecule_sets, molecules
 from lightning_merge.tasks.catalog import built_in_task, load_splits
-from lightning_merge.tasks.featurise import featurise
 from lightning_merge.tasks.metrics import score
+from lightning_merge.tasks.molecules import datasets
+from lightning_merge.tasks.molecules import examples as molecules
+from lightning_merge.tasks.molecules.featurise import featurise
 from lightning_merge.tasks.own_tables import define_task, read_own_table
 from lightning_merge.tasks.task import Task
 from tests import tiny
@@ -104,7 +105,7 @@ def test_missing_labels_are_masked_and_one_class_labels_left_out():
 
 def test_moleculenet_downloads_once_and_pretraining_avoids_held_out_molecules(server, monkeypatch):
     folder, address = server
-    monkeypatch.setattr(molecule_sets, "MOLECULENET_URL", address)
+    monkeypatch.setattr(datasets, "MOLECULENET_URL", address)
     file = tiny.write_csv(
         folder / "BBBP.csv", ["num", "p_np", "smiles"], [(n, n % 2, each) for n, each in enumerate(SMILES)]
     )
@@ -123,7 +124,7 @@ def test_moleculenet_downloads_once_and_pretraining_avoids_held_out_molecules(se
 
 def test_ogb_downloads_and_uses_its_own_split_and_evaluator(server, monkeypatch):
     folder, address = server
-    monkeypatch.setattr(molecule_sets, "OGB_URL", address)
+    monkeypatch.setattr(datasets, "OGB_URL", address)
     files = {"mapping/mol": "y,smiles,mol_id\n1.5,C,a\n2.5,CC,b\n4,CCC,c\n7,CCCC,d\n"}
     files |= {"split/scaffold/train": "3\n", "split/scaffold/valid": "0\n", "split/scaffold/test": "1\n2\n"}
     for name, content in files.items():

@@ -11,7 +11,7 @@ from lightning_merge.models.gnn import Encoder, Predictor, dropout
 from lightning_merge.models.graphs import GraphBatch
 from lightning_merge.models.twd import ITERATIONS, twd
 from lightning_merge.serving.molecule import load_encoder
-from lightning_merge.tasks.molecules import Molecules
+from lightning_merge.tasks.molecules.examples import Molecules
 from tests.molecules import reference
 from tests.molecules.conftest import AWKWARD, SMILES
 

@@ -7,8 +7,8 @@ from scipy import stats
 from sklearn import metrics
 
 from lightning_merge import InputWarning, UserError, evaluate, export, load, merge, predict
-from lightning_merge.tasks.glue import glue_task
 from lightning_merge.tasks.metrics import score
+from lightning_merge.tasks.text.glue import glue_task
 from tests import tiny
 
 REFERENCE = {

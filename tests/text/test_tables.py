@@ -12,8 +12,8 @@ from lightning_merge import InputWarning, UserError
 from lightning_merge.tables.labels import class_key, is_number
 from lightning_merge.tables.table import Table
 from lightning_merge.tasks.catalog import load_splits
-from lightning_merge.tasks.glue import GLUE, find_glue_file, glue_task, read_glue
 from lightning_merge.tasks.own_tables import define_task, read_own_table
+from lightning_merge.tasks.text.glue import GLUE, find_glue_file, glue_task, read_glue
 from tests import tiny
 
 ROWS = [

@@ -15,8 +15,8 @@ from lightning_merge.models.twd import ITERATIONS, twd
 from lightning_merge.reporting import format_bytes, print_table
 from lightning_merge.storage import read_json
 from lightning_merge.tasks.catalog import built_in_task, data_root, load_splits
-from lightning_merge.tasks.molecule_sets import read_molecule_set
-from lightning_merge.tasks.molecules import Molecules
+from lightning_merge.tasks.molecules.datasets import read_molecule_set
+from lightning_merge.tasks.molecules.examples import Molecules
 from tests.molecules import reference
 
 BATCHES = 10

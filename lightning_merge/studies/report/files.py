@@ -11,9 +11,9 @@ from torch.utils.tensorboard import SummaryWriter
 
 from lightning_merge.storage import staged_file
 from lightning_merge.studies.design import MEANS
-from lightning_merge.studies.outline import Chart, outline
-from lightning_merge.studies.pages import Part, Picture, html_page, markdown_page
-from lightning_merge.studies.tables import Line, all_lines
+from lightning_merge.studies.report.outline import Chart, outline
+from lightning_merge.studies.report.pages import Part, Picture, html_page, markdown_page
+from lightning_merge.studies.report.tables import Line, all_lines
 from lightning_merge.tables.writing import csv_writer
 
 _PAGE_DPI = 96

@@ -84,12 +84,12 @@ def study(
             "norms and biases at the base. For today's two_sided, ace, iso_c, tsv and emr, use a new --out."
         )
 
-    from lightning_merge.studies.contest import plan_row
     from lightning_merge.studies.planner import Planner
-    from lightning_merge.studies.report import write_report
+    from lightning_merge.studies.report.files import write_report
     from lightning_merge.studies.results import gather
     from lightning_merge.studies.runner import Runner
     from lightning_merge.studies.schedule import Schedule
+    from lightning_merge.studies.selection import plan_row
 
     hardware: dict[str, Any] = {} if devices == 1 else {"devices": devices}
     hardware |= {} if accelerator == "auto" else {"accelerator": accelerator}

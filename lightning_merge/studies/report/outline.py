@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lightning_merge.studies import charts
-from lightning_merge.studies.tables import (
+from lightning_merge.studies.report import charts
+from lightning_merge.studies.report.tables import (
     Line,
     Table,
     all_lines,

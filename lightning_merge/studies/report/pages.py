@@ -6,8 +6,8 @@ from html import escape
 from typing import NamedTuple
 
 from lightning_merge.store.model_card import markdown_text
-from lightning_merge.studies.outline import Heading
-from lightning_merge.studies.tables import Table
+from lightning_merge.studies.report.outline import Heading
+from lightning_merge.studies.report.tables import Table
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2530; background: white; max-width: 70rem; margin: 2rem auto;

@@ -13,8 +13,8 @@ from safetensors.numpy import load_file, save
 from lightning_merge.models.graphs import GraphBatch
 from lightning_merge.reporting import progress
 from lightning_merge.storage import cache_folder, staged_file
-from lightning_merge.tasks import featurise
 from lightning_merge.tasks.examples import Examples
+from lightning_merge.tasks.molecules import featurise
 
 Arrays = dict[str, np.ndarray]
 Featuriser = Callable[[Sequence[str]], Arrays]

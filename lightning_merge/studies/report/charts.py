@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_merge.figures import heat_map, literal, new_figure
-from lightning_merge.studies.tables import Line
+from lightning_merge.studies.report.tables import Line
 
 _SERIES = {"mean_normalized": ("mean over tasks", "#1f6fb2"), "worst_normalized": ("worst task", "#e8a13a")}
 _KEPT = "% of the expert's score kept"

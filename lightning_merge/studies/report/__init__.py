@@ -1,0 +1,1 @@
+"""A study's record as tables, charts and pages."""

@@ -1,0 +1,1 @@
+"""Molecules: their features, splits and public data sets."""

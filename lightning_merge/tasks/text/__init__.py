@@ -1,0 +1,1 @@
+"""Text: its tokens, splits and GLUE."""
