@@ -30,7 +30,8 @@ def read_matrix(checkpoint: Checkpoint, spec: TensorSpec, rows: slice, index: in
     elif spec.transposed:
         tensor = torch.cat([checkpoint.read(spec.name, at)[:, rows].T.contiguous() for at in spec.row_blocks()], dim=1)
     else:
-        tensor = checkpoint.read(spec.name, rows).reshape(-1, matrix_shape(spec)[1])
+        tensor = torch.atleast_1d(checkpoint.read(spec.name, rows))
+        tensor = tensor.reshape(len(tensor), matrix_shape(spec)[1])
     return tensor.float() if tensor.dtype is torch.float64 else tensor  # not every device has float64
 
 
