@@ -1,13 +1,16 @@
 """Reads YAML configs: the user's own, and by name those that come with the package."""
 
 import re
+from collections.abc import Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import mergedeep
 import yaml
 
 from lightning_merge.errors import UserError, require, unknown
+from lightning_merge.methods import method_settings
 
 _SHIPPED = Path(__file__).parent / "configs"
 
@@ -104,12 +107,30 @@ def _read(name: str | Path, folder: Path, readers: tuple[Path, ...]) -> dict[str
     require(isinstance(config, dict), f"{name} must hold 'option: value' lines.")
     if "extends" not in config:
         return config
-    return _patch(_read(str(config.pop("extends")), path.parent, (*readers, path.resolve())), config)
+    under = _read(str(config.pop("extends")), path.parent, (*readers, path.resolve()))
+    return _without_removed(overlay(under, config), under, config)
 
 
-def _patch(under: Any, over: Any) -> Any:
-    """Mappings combine key by key, and null removes a key."""
+def _without_removed(merged: Any, under: Any, over: Any) -> Any:
+    """In a config that extends another, null removes a key."""
     if not isinstance(under, dict) or not isinstance(over, dict):
-        return over
-    patched = under | {key: _patch(under.get(key), value) for key, value in over.items()}
-    return {key: value for key, value in patched.items() if not (key in under and over.get(key, ...) is None)}
+        return merged
+    kept = (key for key in merged if not (key in under and over.get(key, ...) is None))
+    return {key: _without_removed(merged[key], under.get(key), over.get(key)) for key in kept}
+
+
+def overlay(*configs: Mapping[str, Any]) -> dict[str, Any]:
+    """A new config in which later ones win. Mappings combine key by key."""
+    return mergedeep.merge({}, *configs)
+
+
+def with_option(config: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """A copy of a config with one option replaced. `key` may have dots, as in merge.method.scale."""
+    first, _, rest = key.partition(".")
+    if rest:
+        group = config.get(first) or {}
+        if first == "method" and (isinstance(group, str) or "class_path" in group):
+            group = method_settings(group)
+        require(isinstance(group, Mapping), f"{first} must hold 'key: value' lines, not {group!r}.")
+        value = with_option(group, rest, value)
+    return {**config, first: value}

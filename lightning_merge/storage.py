@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from lightning_merge.errors import UserError, first_line, require
 
 FORMAT_VERSION = 1
+
+Record = TypeVar("Record")
 
 _FAILED_WRITE = re.compile(r"\(os error \d+\)|PytorchStreamWriter failed|inline_container")
 
@@ -37,6 +39,19 @@ def check_version(record: dict[str, Any], origin: object) -> dict[str, Any]:
 
 def read_record(path: Path) -> dict[str, Any]:
     return check_version(read_json(path), path)
+
+
+def parse_record(record: dict[str, Any], schema: type[Record], origin: object) -> Record:
+    """Checks a record against its TypedDict. Keys that the schema does not name are kept."""
+    import pydantic
+
+    try:
+        pydantic.TypeAdapter(schema).validate_python(check_version(record, origin), strict=True)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise UserError(f"{origin} is damaged at '{place}': {first['msg'].lower()}. Restore the file.") from error
+    return cast(Record, record)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

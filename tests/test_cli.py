@@ -17,7 +17,7 @@ def test_help_loads_no_heavy_library():
 import sys
 from lightning_merge.cli import main
 main(["--help"])
-for command in {COMMANDS!r}:
+for command in {list(COMMANDS)!r}:
     main([command, "--help"])
 heavy = {{"torch", "transformers", "torch_geometric", "rdkit", "ogb", "matplotlib", "pandas"}} & set(sys.modules)
 assert not heavy, heavy

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_merge.tasks.examples import INFERENCE_BATCH, Tokens
+from lightning_merge.defaults import INFERENCE_BATCH
+from lightning_merge.tasks.text.tokens import Tokens
 
 _ROUNDS = 5
 _CANDIDATES = 3000
 _EDITED_SHARE = 0.3  # of a probe's tokens, in each round
-_PULL = 3.0  # of the gradient, in standard deviations over candidates, against a token's log chance
+_PULL = 3.0  # of the gradient, in standard deviations over candidates, against a token's log probability
 
 
 def even_out(answers: Sequence[int], classes: int) -> dict[int, int]:
@@ -41,7 +42,7 @@ def steer(network: Any, probes: Tokens, wanted: Mapping[int, int], chances: np.n
         batches, pending = [pending[at : at + INFERENCE_BATCH] for at in range(0, len(pending), INFERENCE_BATCH)], []
         for indices in batches:
             batch = probes.batch(indices)
-            missed, gradient = _consult(network, batch, torch.tensor([wanted[index] for index in indices]))
+            missed, gradient = _misses_and_gradient(network, batch, torch.tensor([wanted[index] for index in indices]))
             ids, real = batch["input_ids"], batch["attention_mask"].bool()
             ordinary = real & torch.isin(ids, every.nonzero())  # special tokens have no chance
             edited = ordinary & missed[:, None] & (torch.rand(ids.shape, generator=generator) < _EDITED_SHARE)
@@ -57,8 +58,8 @@ def steer(network: Any, probes: Tokens, wanted: Mapping[int, int], chances: np.n
                 pending.append(indices[row])
 
 
-def _consult(network: Any, batch: Mapping[str, Tensor], wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """Which probes miss their class, and the gradient of its log chance in each token's embedding."""
+def _misses_and_gradient(network: Any, batch: Mapping[str, Tensor], wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """Which probes miss their class, and the gradient of its log probability in each token's embedding."""
     embedded: list[Tensor] = []
 
     def as_leaf(_module: Any, _inputs: Any, output: Tensor) -> Tensor:

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from lightning_merge.alignment.head_input import join
-from lightning_merge.alignment.targets import Lesson
+from lightning_merge.alignment.targets import ExpertTargets
 from lightning_merge.serving.model import MultiTaskModel
 from lightning_merge.training.batches import Batch
 from lightning_merge.training.every_task import EveryTaskModule
 
-_READOUT_RIDGE, _READOUT_INPUTS = 1.0, 160
+_MAP_RIDGE, _MAP_INPUTS = 1.0, 160
 
 
 class DistilModule(EveryTaskModule):
     """Matches what each head reads, and its logits, to its expert's. Each error is relative to the expert's variance.
 
-    The states pass through a fixed readout first. Without one, the backbone could give each expert's state only by
+    The states pass through a fixed affine map first. Without one, the backbone could give each expert's state only by
     guessing the task from the input, and it would learn to do that from what is odd about the probes.
     """
 
@@ -26,29 +26,29 @@ class DistilModule(EveryTaskModule):
         self,
         model: MultiTaskModel,
         names: Sequence[str],
-        lessons: Mapping[str, Lesson],
+        expert_targets: Mapping[str, ExpertTargets],
         steps: int,
         lr: float,
         batch_size: int,
         logit_weight: float,
         seed: int,
     ) -> None:
-        super().__init__({task: lesson.tokens for task, lesson in lessons.items()}, steps, batch_size, seed)
+        super().__init__({task: targets.tokens for task, targets in expert_targets.items()}, steps, batch_size, seed)
         self.__dict__["model"] = model.requires_grad_(False)  # not a submodule: a checkpoint needs only what trains
         backbone = model.backbone
         self.weights = nn.ParameterList(backbone[name].requires_grad_() for name in names)
-        self.lessons, self.lr, self.logit_weight = lessons, lr, logit_weight
-        self.readouts = {
-            task: lesson.readout(model[task], _READOUT_RIDGE, _READOUT_INPUTS)
-            for task, lesson in lessons.items()
+        self.expert_targets, self.lr, self.logit_weight = expert_targets, lr, logit_weight
+        self.state_maps = {
+            task: targets.fit_map(model[task], _MAP_RIDGE, _MAP_INPUTS)
+            for task, targets in expert_targets.items()
             if steps
         }
         self.variances = {
             task: [
                 float(each.var(0, correction=0).mean()) + 1e-8
-                for each in join([lesson.expert[index] for index in lesson.training])
+                for each in join([targets.expert[index] for index in targets.training])
             ]
-            for task, lesson in lessons.items()
+            for task, targets in expert_targets.items()
         }
 
     model: MultiTaskModel
@@ -59,10 +59,10 @@ class DistilModule(EveryTaskModule):
     def training_step(self, batch: Mapping[str, Batch], batch_idx: int) -> Tensor:
         losses = {}
         for task, (inputs, _, indices) in batch.items():
-            lesson = self.lessons[task]
+            targets = self.expert_targets[task]
             ours, wanted = (
-                join(lesson.tap.read(self.model[task], inputs, self.readouts[task])),
-                join([lesson.expert[index] for index in indices]),
+                join(targets.head_input.capture(self.model[task], inputs, self.state_maps[task])),
+                join([targets.expert[index] for index in indices]),
             )
             states, logits = (
                 (own - target.to(self.device)).square().mean() / variance

@@ -1,4 +1,4 @@
-"""Token sequences that stand in for an expert's training data, made from its weights alone."""
+"""Probes: synthetic token sequences that stand in for an expert's training data, made from its weights alone."""
 
 from typing import Any
 
@@ -6,7 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_merge.tasks.examples import Tokens
+from lightning_merge.checkpoints.checkpoint import Checkpoint
+from lightning_merge.specs import Role
+from lightning_merge.tasks.kind import Kind
+from lightning_merge.tasks.text.tokens import Tokens
 
 _SEGMENT_TOKENS = (4, 16)
 _ZIPF_OFFSET = 100
@@ -38,6 +41,22 @@ def token_chances(tokenizer: Any, moved: Tensor) -> np.ndarray:
         seen[special] = 0
     chances = seen / ((seen > 0).cumsum() + _ZIPF_OFFSET)
     return chances / chances.sum()
+
+
+def probes_for(
+    base: Checkpoint, expert: Checkpoint, kind: Kind, tokenizer: Any, count: int, max_length: int, seed: int
+) -> tuple[Tokens, np.ndarray]:
+    """The probes, and the chances that their tokens were drawn with."""
+    embeddings = [spec for spec in base.specs.values() if spec.role is Role.EMBEDDING and spec.tied_to is None]
+    words = next(spec.name for spec in embeddings if spec.per_token)
+    chances = token_chances(tokenizer, movement(base.read(words), expert.read(words)))
+    if kind.inputs or kind.reads_pairs is not None:
+        pair_share = float(len(kind.inputs) == 2 if kind.inputs else bool(kind.reads_pairs))
+    else:
+        # BERT's embedding of the second segment moves only if training saw pairs. Without that sign, make both kinds.
+        segments = [movement(base.read(spec.name), expert.read(spec.name)) for spec in embeddings if spec.rows == 2]
+        pair_share = float(segments[0][1] > 0) if segments and segments[0][0] > 0 else 0.5
+    return make_probes(tokenizer, chances, count, pair_share, max_length, seed), chances
 
 
 def make_probes(

@@ -1,4 +1,4 @@
-"""The closed-form step: teach a head to read the merged backbone."""
+"""The closed-form step: a ridge regression that adapts a head to the merged backbone's activations."""
 
 from typing import NamedTuple
 
@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 
 
-class Readout(NamedTuple):
+class StateMap(NamedTuple):
     """An affine map from the merged model's states to an expert's: states + states·change + offset."""
 
     change: Tensor
     offset: Tensor
 
     @classmethod
-    def fit(cls, states: Tensor, wanted: Tensor, ridge: float, with_offset: bool) -> "Readout":
+    def fit(cls, states: Tensor, wanted: Tensor, ridge: float, with_offset: bool) -> "StateMap":
         """Ridge regression toward the identity. `ridge` is in mean eigenvalues of the states' scatter."""
         states, wanted = states.double(), wanted.double()
         mean, wanted_mean = (each.mean(0) * with_offset for each in (states, wanted))

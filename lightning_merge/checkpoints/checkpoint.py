@@ -1,46 +1,35 @@
 """The one interface behind which every kind of checkpoint looks the same."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import xxhash
 from torch import Tensor
 
 from lightning_merge.checkpoints.source import Source
+from lightning_merge.checkpoints.task_record import TaskRecord, read_task_record
 from lightning_merge.checkpoints.tensor_files import Weights, as_bytes
 from lightning_merge.errors import UserError
 from lightning_merge.specs import ALL_ROWS, TensorSpec
-from lightning_merge.storage import check_version, read_json
-
-if TYPE_CHECKING:
-    from lightning_merge.checkpoints.layout import Layout
-
-TASK_FILE = "task.json"
 
 _LARGEST_WEIGHT = 1e15  # beyond it, a sum of squares overflows float32
 
 
-class Checkpoint(ABC):
+class Checkpoint:
     """Tensors by canonical name, read on demand."""
 
     # ‖expert − base‖ / ‖base‖ beyond which an expert probably has another base.
     usual_distance = 0.3
-    modality: Literal["text", "molecule"] = "text"
+    modality = "text"  # the name of the Modality that its network reads
     needs_base = False  # whether it takes its config or some tensors from the base
 
     def __init__(self, source: Source, weights: Weights) -> None:
         self.source, self.weights = source, weights
         self.specs: dict[str, TensorSpec] = {}
         self.keys: dict[str, str] = {}  # canonical name → key on disk
-        self.task: dict[str, Any] | None = (weights.description or {}).get("task")
-        if self.task is None and (source.folder / TASK_FILE).exists():
-            record = read_json(source.folder / TASK_FILE)
-            if "format_version" in record:  # other tools write files of this name too
-                self.task = check_version(record, source.folder / TASK_FILE)
+        self.task: TaskRecord | None = (weights.description or {}).get("task") or read_task_record(source.folder)
 
     def __str__(self) -> str:
         return self.source.label
@@ -62,10 +51,6 @@ class Checkpoint(ABC):
     def factors(self, name: str) -> tuple[Tensor, Tensor] | None:
         """(up, down) if this tensor is the base's plus up @ down, as (out, in)."""
         return None
-
-    @abstractmethod
-    def layout(self, experts: Mapping[str, "Checkpoint"]) -> "Layout":
-        """How a merge of `experts` over this base is stored. Refuses experts that do not fit."""
 
     def parts(self, name: str) -> Iterator[Tensor]:
         """All the stored data behind a tensor, in small pieces."""

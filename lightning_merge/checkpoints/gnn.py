@@ -87,9 +87,6 @@ class GnnCheckpoint(Checkpoint):
         ]
         return "graphsage" in self.source.weights.name.lower() or all(abs(float(each) - 1) < 0.05 for each in moments)
 
-    def layout(self, experts: Mapping[str, Checkpoint]) -> Layout:
-        return GnnLayout(self, experts)
-
 
 class GnnLayout(Layout):
     base: GnnCheckpoint
@@ -100,7 +97,7 @@ class GnnLayout(Layout):
         self.keys = {name: name for name in self.shared}
         for task, expert in experts.items():
             require(
-                expert.modality == "molecule",
+                isinstance(expert, GnnCheckpoint),
                 f"Expert '{task}' ({expert}) is not a molecular GNN, and the base ({base}) is.",
             )
             own = {name: spec for name, spec in expert.specs.items() if not spec.head}

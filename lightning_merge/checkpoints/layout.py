@@ -14,6 +14,7 @@ from lightning_merge.specs import TensorSpec
 HEADS = "heads"
 HEAD_FILE = "head.safetensors"
 MERGE_FILE = "merge.json"
+RESIDUALS = "residuals"
 
 
 class Layout(ABC):

@@ -4,22 +4,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lightning_merge.checkpoints.checkpoint import Checkpoint
-from lightning_merge.checkpoints.gnn import GnnCheckpoint, is_gnn
-from lightning_merge.checkpoints.layout import HEADS, MERGE_FILE
+from lightning_merge.checkpoints.gnn import GnnCheckpoint, GnnLayout, is_gnn
+from lightning_merge.checkpoints.layout import HEADS, MERGE_FILE, RESIDUALS, Layout
 from lightning_merge.checkpoints.pretrained import resolve_pretrained
 from lightning_merge.checkpoints.source import find_source
 from lightning_merge.checkpoints.tensor_files import ADAPTER_NAMES, Weights
 from lightning_merge.errors import UserError, require, warn
 from lightning_merge.settings import check_task_name
-from lightning_merge.store.residuals import RESIDUALS
 
 Experts = Sequence[str | Path] | Mapping[str, str | Path]
 
 
 def open_checkpoint(
-    reference: str | Path, base: Checkpoint | None = None, trust_remote_code: bool = False
+    reference: str | Path, base: Checkpoint | None = None, trust_remote_code: bool = False, data: str | None = None
 ) -> Checkpoint:
-    source = find_source(resolve_pretrained(reference))
+    """`data` is a root under which to look for the pretrained molecular encoders."""
+    source = find_source(resolve_pretrained(reference, data))
     weights = Weights(source.weights)
     if is_gnn(weights):
         return GnnCheckpoint(source, weights)
@@ -37,6 +37,16 @@ def open_checkpoint(
             f"{reference} is a LoRA adapter, and a full model is needed here. Give it to merge as an expert."
         )
     return LoraCheckpoint(source, weights, text_base)
+
+
+def layout_of(base: Checkpoint, experts: Mapping[str, Checkpoint]) -> Layout:
+    """How a merge of `experts` over `base` is stored. Refuses experts that do not fit."""
+    if isinstance(base, GnnCheckpoint):
+        return GnnLayout(base, experts)
+
+    from lightning_merge.checkpoints.hf.transformer_layout import TransformerLayout
+
+    return TransformerLayout(base, experts)  # type: ignore[arg-type]
 
 
 def require_single_model(checkpoint: Checkpoint) -> None:

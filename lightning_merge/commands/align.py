@@ -7,9 +7,6 @@ from lightning_merge.ownership import OutputKind
 from lightning_merge.reporting import note
 from lightning_merge.settings import named_values, require_positive
 
-_CHECKPOINT_EVERY = 100
-_TEXT_STEPS, _PROBE_STEPS = 150, 40
-
 
 def align(
     model: str,
@@ -36,15 +33,17 @@ def align(
     Args:
         model: The merged model's folder.
         out: The folder to write. After a kill, the same command continues from its last checkpoint.
-        data: The root of the built-in tasks' files, to use texts from each task's training split. Without it, probes.
-        texts: Use those texts without --data: from $LIGHTNING_MERGE_DATA, a download, or an expert's own table.
+        data: The root of the built-in tasks' files, to align on texts from each task's training split. Without it,
+            align generates synthetic inputs (probes) from each expert's weights.
+        texts: Align on the training splits' texts without --data. They then come from $LIGHTNING_MERGE_DATA, a download,
+            or an expert's own table.
         files: NAME=FILE gives a task's unlabelled texts.
-        examples: Probes, or at most this many texts, for each task. A fifth of the texts is held out.
+        examples: How many probes, or at most how many texts, each task gets. A fifth of the texts is held out.
         steps: Distillation steps: by default 150 with texts, and 40 without. 0 only refits the heads.
         lr: Distillation's peak learning rate.
         batch_size: Inputs per task and step on each device.
-        logit_weight: How much the logits' error counts beside that of the states.
-        ridge: How strongly the heads' refit is pulled toward no change. By default 0.3 on texts, and 3 on probes.
+        logit_weight: The weight of the logits' error in the loss, beside that of the activations that each head reads.
+        ridge: The ridge penalty of the regression that refits each head. By default 0.3 on texts, and 3 on probes.
         base: Where the base is now, if it has moved since the merge.
         experts: NAME=PATH says where an expert is now, if it has moved since the merge.
         seed: Seeds the probes and their order.
@@ -53,12 +52,9 @@ def align(
         trust_remote_code: Run Python code that the model brings with it.
     """
     from lightning_merge.alignment.aligner import Aligner
-    from lightning_merge.alignment.distil import DistilModule
     from lightning_merge.checkpoints.checkpoint import files_of
     from lightning_merge.store.merged import MergedFolder
     from lightning_merge.tasks.catalog import data_root, unlabelled_inputs
-    from lightning_merge.training.every_task import task_seed
-    from lightning_merge.training.run import TrainingRun
 
     require_positive(lr=lr, batch_size=batch_size, ridge=ridge)
     require(
@@ -76,35 +72,11 @@ def align(
         raise UserError(
             f"align needs the merge's inputs: {error} Point to one that moved with --base or --experts NAME=PATH."
         ) from error
-    sources = [*merged.files(), *files_of([origin, *opened.values()]), *given.values()]
+    sources: list[str | Path] = [*merged.files(), *files_of([origin, *opened.values()]), *given.values()]
     folder = OutputFolder(out, OutputKind.MERGED, overwrite, sources)
     root = data_root(data) if data or texts else None
-    rows = {task: unlabelled_inputs(task, "text", opened[task].task, given.get(task), root) for task in with_texts}
-    inputs = {
-        task: aligner.inputs_for(task, each, origin, rows.get(task), examples, task_seed(seed, task))
-        for task, each in opened.items()
-    }
-    steps = (_TEXT_STEPS if rows else _PROBE_STEPS) if steps is None else steps
-    run = TrainingRun(folder, trainer, max_epochs=min(1, steps))
-    device = run.trainer.strategy.root_device
-    aligner.consult(opened, inputs, device)
-    settings: dict[str, Any] = {
-        "steps": steps,
-        "lr": lr,
-        "batch_size": batch_size,
-        "logit_weight": logit_weight,
-        "seed": seed,
-    }
-    facts = {
-        **settings,
-        "examples": examples,
-        "inputs": {task: "texts" if task in rows else "probes" for task in merged.tasks},
-    }
-    identity = {
-        "inputs": [merged.backbone.digest(), [each.fingerprint() for each in rows.values()]],
-        "settings": facts,
-    }
-    module = DistilModule(aligner.model, aligner.linear_names, aligner.lessons, **settings)
-    run.fit(module, None, identity, lambda staged: aligner.write(staged, ridge, facts, device), seed, _CHECKPOINT_EVERY)
+    rows = {task: unlabelled_inputs(task, opened[task], given.get(task), root) for task in with_texts}
+    settings = {"steps": steps, "lr": lr, "batch_size": batch_size, "logit_weight": logit_weight, "seed": seed}
+    aligner.run(folder, origin, opened, rows, examples, ridge, trainer, **settings)
     note(f"Wrote {out}.")
     return Path(out).expanduser()

@@ -30,8 +30,8 @@ def evaluate(
         data: The root of the built-in tasks' files. By default $LIGHTNING_MERGE_DATA, or else a download.
         max_examples: Score only the first rows of each task.
         json: A file for the results.
-        split: test is what to report (for GLUE, its validation split). Tune settings on selection.
-        tasks: NAME=TASK scores a head from elsewhere on a built-in task. A lone expert needs only TASK.
+        split: Which rows to score. Report on test (for GLUE, its validation split), and tune settings on selection.
+        tasks: NAME=TASK says which built-in task to score a head on, if it was not trained here. For one head, TASK will do.
         classes: NAME=CLASS,CLASS,... says what a head's outputs mean, in their order.
         files: NAME=FILE scores a task on this labelled table.
         experts: NAME=PATH says where an expert is now, if it has moved since the merge.
@@ -41,8 +41,7 @@ def evaluate(
         trust_remote_code: Run Python code that the model brings with it.
     """
     from lightning_merge.evaluation.evaluator import Evaluator
-    from lightning_merge.evaluation.report import log_results, print_results, summarise
-    from lightning_merge.tasks.catalog import data_root
+    from lightning_merge.evaluation.report import log_results, print_results
     from lightning_merge.training.ranks import Ranks
 
     require_positive(max_examples=max_examples)
@@ -50,10 +49,7 @@ def evaluate(
     options = {"tasks": tasks, "classes": classes, "files": files, "experts": experts}
     chosen = {option: named_values(given, option, evaluator.model.tasks) for option, given in options.items()}
     target = None if json is None else OutputFile(json, "--json", is_scores_file, chosen["files"].values())
-    exams = evaluator.prepare(data_root(data), split, max_examples, chosen["tasks"], chosen["classes"], chosen["files"])
-    results = summarise(
-        {name: evaluator.examine(name, exam, chosen["experts"].get(name)) for name, exam in exams.items()}
-    )
+    results = evaluator.evaluate(data, split, max_examples, **chosen)
 
     def publish() -> None:
         print_results(str(model), results, evaluator.merged)

@@ -1,9 +1,10 @@
 from pathlib import Path
 
+from lightning_merge import defaults
 from lightning_merge.errors import require
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.ownership import OutputKind
-from lightning_merge.reporting import note, progress
+from lightning_merge.reporting import note
 from lightning_merge.settings import parse_bytes
 
 
@@ -12,7 +13,7 @@ def export(
     out: str,
     task: str | None = None,
     *,
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str = defaults.SHARD_SIZE,
     overwrite: bool = False,
     trust_remote_code: bool = False,
 ) -> Path:
@@ -26,7 +27,6 @@ def export(
         overwrite: Replace the model at --out.
         trust_remote_code: Run Python code that the model brings with it.
     """
-    from lightning_merge.checkpoints.writer import WeightWriter
     from lightning_merge.store.merged import MergedFolder
 
     merged = MergedFolder(model, trust_remote_code)
@@ -38,12 +38,6 @@ def export(
     )
     shard_bytes = parse_bytes(max_shard_size, "--max_shard_size")
     with OutputFolder(out, OutputKind.EXPORT, overwrite, merged.files()).build() as folder:
-        specs = head.specs()
-        writer = WeightWriter(folder, specs, shard_bytes)
-        writer.create()
-        for key, spec in progress("Exporting", specs.items()):
-            writer.write(key, head.blocks(spec))
-        writer.finish()
-        head.write_side_files(folder)
+        head.export(folder, shard_bytes)
     note(f"Wrote {out}." + " It has this task's own remainder, and no router." * merged.is_routed)
     return Path(out).expanduser()

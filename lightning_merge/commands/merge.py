@@ -1,6 +1,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
+from lightning_merge import defaults
 from lightning_merge.errors import require
 from lightning_merge.methods import DEFAULT_METHOD, MethodChoice, build_method
 from lightning_merge.reporting import is_first_process, note
@@ -20,7 +21,7 @@ def merge(
     accelerator: str = "auto",
     num_nodes: int = 1,
     max_memory: int | str | None = None,
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str = defaults.SHARD_SIZE,
     data: str | None = None,
     files: list[str] | dict[str, str] | None = None,
     dry_run: bool = False,
@@ -34,8 +35,9 @@ def merge(
         experts: One NAME=PATH or NAME=HUB_ID per expert. Without NAME, its task, folder or repository names it.
         out: The folder to write.
         method: A method's name, {"name": ..., setting: value}, or a MergeMethod.
-        others: What the tensors that the method leaves out get, such as embeddings and norms: the base's values, the
-            task vectors' mean or sum, or each row from the experts that moved it. By default, the method's own choice.
+        others: How to merge the tensors that the method does not take, such as embeddings and norms. base keeps the
+            base's, mean and sum combine the experts' changes, and rows lets each row follow the experts that changed it.
+            By default, the method decides.
         exclude: Regular expressions for more tensors to leave out. They stay at the base unless --others is given.
         own_poolers: Keep each expert's pooler with its head, in models that have one, such as BERT.
         dtype: The output's dtype. By default, the base's.
@@ -50,10 +52,6 @@ def merge(
         overwrite: Replace the model at --out, or an unfinished merge with other inputs or settings.
         trust_remote_code: Run Python code that a model brings with it.
     """
-    import torch
-
-    from lightning_merge.merging.run import MergeRun
-
     options: dict[str, Any] = {
         "others": others,
         "exclude": exclude or (),
@@ -64,29 +62,23 @@ def merge(
         "overwrite": overwrite,
         "trust_remote_code": trust_remote_code,
     }
-    on_cpu = accelerator == "cpu" or (accelerator == "auto" and not torch.accelerator.is_available())
-    method = build_method(method)
     hardware: dict[str, Any] = {"devices": devices, "accelerator": accelerator, "num_nodes": num_nodes}
-    require(
-        method.needs != "no data" or not files, "--files is for the methods that need data, and this one needs none."
-    )
-    if method.needs != "no data" and not dry_run:
+    method = build_method(method)
+    needs_data = method.needs != "no data"
+    require(needs_data or not files, "--files is for the methods that need data, and this one needs none.")
+    if dry_run:
+        from lightning_merge.merging.preview import print_plan
+
+        if is_first_process():
+            print_plan(hardware, base, experts, out, method, **options)
+        return Path(out).expanduser()
+    if needs_data:
         from lightning_merge.trained_merges.run import merge_with_data
 
         merge_with_data(base, experts, out, method, options, hardware, data, files)
-    elif on_cpu and devices == 1 and num_nodes == 1 and not dry_run:
-        # One process has no ranks to coordinate, and importing Lightning would be a fifth of a quick merge.
-        MergeRun(base, experts, out, method, **options).run_alone()
     else:
-        from lightning_merge.merging.module import MergeModule
-        from lightning_merge.merging.preview import print_plan
-        from lightning_merge.training.launch import build_trainer
+        from lightning_merge.merging.hardware import merge_on
 
-        trainer = build_trainer(None, **hardware, barebones=True)
-        if not dry_run:
-            trainer.predict(MergeModule(base, experts, out, method, **options))
-        elif is_first_process():
-            print_plan(MergeRun(base, experts, out, method, first_stage=True, **options), trainer)
-    if not dry_run:
-        note(f"Wrote {out}.")
+        merge_on(hardware, base, experts, out, method, **options)
+    note(f"Wrote {out}.")
     return Path(out).expanduser()

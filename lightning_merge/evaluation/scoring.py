@@ -5,11 +5,10 @@ from typing import Any
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_merge.experts.module import Outputs, gather_outputs
 from lightning_merge.reporting import progress
 from lightning_merge.serving.model import MultiTaskModel
 from lightning_merge.tasks.examples import Examples
-from lightning_merge.training.batches import Batch, Steps, inference_steps
+from lightning_merge.training.batches import Batch, Outputs, Steps, gather_outputs, inference_steps
 from lightning_merge.training.ranks import Ranks
 
 

@@ -1,10 +1,10 @@
 """Fine-tuning one expert, and keeping its best weights."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from pytorch_lightning import LightningModule
@@ -12,34 +12,106 @@ from safetensors import safe_open
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
-from lightning_merge.checkpoints.checkpoint import TASK_FILE
+from lightning_merge import defaults
+from lightning_merge.checkpoints.checkpoint import Checkpoint
+from lightning_merge.checkpoints.opening import open_checkpoint
+from lightning_merge.checkpoints.task_record import TASK_FILE
 from lightning_merge.checkpoints.tensor_files import LIGHTNING_KEY
+from lightning_merge.errors import UserError, require
+from lightning_merge.experts.data_module import ExpertDataModule
+from lightning_merge.outputs import OutputFolder
+from lightning_merge.ownership import OutputKind
+from lightning_merge.settings import check_task_name, require_positive
 from lightning_merge.storage import FORMAT_VERSION, staged_file, write_record
-from lightning_merge.tasks.metrics import score
+from lightning_merge.store.record import describe_input
+from lightning_merge.tasks.catalog import TABLE_OPTIONS, data_root, find_task, load_splits, score
+from lightning_merge.tasks.examples import Examples
+from lightning_merge.tasks.modality import Modality
+from lightning_merge.tasks.registry import MODALITIES
+from lightning_merge.tasks.rows import Rows
 from lightning_merge.tasks.task import Task
-from lightning_merge.training.batches import Batch
+from lightning_merge.training.batches import Batch, Outputs, gather_outputs
+from lightning_merge.training.every_task import task_seed
 from lightning_merge.training.ranks import Ranks
-
-Outputs = tuple[Sequence[int], Tensor]
-
-
-def gather_outputs(ranks: Ranks, own: Iterable[Outputs], count: int) -> Tensor:
-    """All ranks' outputs in the rows' order. A row that two ranks computed counts once; one that none did is NaN."""
-    pieces = [piece for share in ranks.on_all(lambda: list(own)) for piece in share]
-    outputs = torch.full((count, pieces[0][1].shape[1]), torch.nan)
-    for indices, values in pieces:
-        outputs[list(indices)] = values.float()
-    return outputs
 
 
 class ExpertModule(LightningModule):
     """Trains `model` on `task`, with an ExpertDataModule. `best_file`, if set, keeps the best weights so far."""
+
+    modality: ClassVar[Modality]
+    _settings: ClassVar[set[str]]  # those of finetune's options that apply to it
 
     def __init__(self, model: nn.Module, task: Task) -> None:
         super().__init__()
         self.model, self.task = model.train(), task
         self.best_file: Path | None = None
         self._outputs: list[Outputs] = []
+        self.provenance: dict[str, Any] = {}  # the base and the settings, for task.json
+        self._input_files: list[str | Path] = []
+
+    @classmethod
+    def for_task(
+        cls,
+        task: str,
+        base: str | Path | Checkpoint,
+        *,
+        data: str | None = None,
+        max_train_examples: int | None = None,
+        batch_size: int = defaults.TRAINING_BATCH,
+        seed: int = 0,
+        head_seed: int | None = None,
+        **options: Any,
+    ) -> tuple[Self, ExpertDataModule]:
+        """The module and its data, for `Trainer.fit`. The arguments are those of `finetune`, without the Trainer's and `out`."""
+        require_positive(batch_size=batch_size, lr=options.get("lr"), max_train_examples=max_train_examples)
+        trust = options.pop("trust_remote_code", False)
+        origin = base if isinstance(base, Checkpoint) else open_checkpoint(base, None, trust, data)
+        require(MODALITIES[origin.modality] is cls.modality, f"{origin} is not a {cls.modality.name} model.")
+        table = {key: options.pop(key, None) for key in TABLE_OPTIONS}
+        settings = {key: value for key, value in options.items() if value is not None}
+        for key in settings.keys() - cls._settings:
+            raise UserError(f"--{key} does not apply to {cls.modality.name} models. Leave it out.")
+        root = data_root(data)
+        definition = find_task(check_task_name(task), cls.modality, root, **table)
+        # A mistake in the test file should not wait for the end of training.
+        splits = load_splits(
+            definition, root, ["train", "selection", "test"] if table["test"] else ["train", "selection"]
+        )
+        rows, selection = splits["train"].sample(max_train_examples, seed), splits["selection"]
+        torch.manual_seed(task_seed(seed, definition.name) if head_seed is None else head_seed)
+        module = cls.from_base(
+            origin, replace(definition, max_length=settings.pop("max_length", None)), rows, **settings
+        )
+        settings |= {} if head_seed is None else {"head_seed": head_seed}
+        settings |= {"batch_size": batch_size, "seed": seed, "examples": len(rows)}
+        module.provenance = {"base": describe_input(origin, origin.digest()), "settings": settings}
+        module._input_files = [*origin.files(), *(each["path"] for each in definition.files.values())]
+        encoded = module._with_targets(rows, "training"), module._with_targets(selection, "selection")
+        return module, ExpertDataModule(*encoded, batch_size, seed, [rows.fingerprint(), selection.fingerprint()])
+
+    def _with_targets(self, rows: Rows, purpose: str) -> tuple[Examples, Tensor]:
+        examples = self.encode(rows)
+        examples.report(f"The {purpose} rows")
+        return examples, rows.targets
+
+    def save(self, out: str | Path, overwrite: bool = False) -> Path:
+        """Writes the expert, as `finetune` does. On several ranks, only the first writes."""
+        if self.global_rank == 0:
+            with OutputFolder(out, OutputKind.EXPERT, overwrite, self._input_files).build() as folder:
+                self.write_expert(folder, self.provenance)
+        return Path(out).expanduser()
+
+    def trainer_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The Trainer's arguments that `finetune` uses unless the user has `given` others."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_base(cls, base: Any, task: Task, rows: Rows, **settings: Any) -> Self:
+        """The base's network under a new head, for training on `rows`."""
+        raise NotImplementedError
+
+    def encode(self, rows: Rows) -> Examples:
+        return self.modality.encode(rows.inputs, getattr(self, "tokenizer", None), self.task.max_length, cache=True)
 
     def describe_network(self) -> dict[str, Any]:
         """The config from which a reader rebuilds the network."""

@@ -1,7 +1,8 @@
 """Fine-tuning a GNN on molecules."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from lightning_merge.experts.module import ExpertModule
 from lightning_merge.models.gnn import Predictor
 from lightning_merge.models.graphs import GraphBatch
 from lightning_merge.serving.molecule import load_encoder
-from lightning_merge.tasks.molecules.examples import Molecules
+from lightning_merge.tasks.molecules.modality import MOLECULES
 from lightning_merge.tasks.rows import Rows
 from lightning_merge.tasks.task import Task
 
@@ -21,23 +22,22 @@ class MoleculeExpertModule(ExpertModule):
     """Hu et al.'s protocol: Adam at a constant rate, on the labels that were measured."""
 
     model: Predictor
+    modality = MOLECULES
+    _settings: ClassVar[set[str]] = {"lr", "weight_decay", "dropout"}
 
-    def __init__(self, model: Predictor, task: Task, lr: float = 1e-3, weight_decay: float = 0.0) -> None:
+    def __init__(self, model: Predictor, task: Task, lr: float = MOLECULES.lr, weight_decay: float = 0.0) -> None:
         super().__init__(model, task)
         self.lr, self.weight_decay = lr, weight_decay
 
     @classmethod
-    def from_base(
-        cls, base: GnnCheckpoint, task: Task, rows: Rows, dropout: float = 0.5, **settings: float
-    ) -> "MoleculeExpertModule":
-        """The base's encoder under a new head, for training on `rows`."""
+    def from_base(cls, base: GnnCheckpoint, task: Task, rows: Rows, dropout: float = 0.5, **settings: float) -> Self:
         require(0 <= dropout < 1, f"--dropout must be from 0 to below 1, not {dropout}.")
         model = Predictor(task.outputs, **base.network, dropout=dropout)
         model.load_state_dict({**model.state_dict(), **load_encoder(base).state_dict()})
         return cls(model, task.scaled_to(rows.targets), **settings)
 
-    def encode(self, rows: Rows) -> Molecules:
-        return Molecules.encode([smiles for (smiles,) in rows.inputs], cache=True)
+    def trainer_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"max_epochs": 100, "accelerator": MOLECULES.device()}
 
     def forward(self, graphs: GraphBatch) -> Tensor:
         return self.model.head(self.model.pooled(graphs))

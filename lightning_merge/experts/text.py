@@ -1,29 +1,42 @@
 """Fine-tuning a transformer on text."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification, get_linear_schedule_with_warmup
+from transformers import get_linear_schedule_with_warmup
 
+from lightning_merge.checkpoints.hf.classes import class_for
 from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 from lightning_merge.checkpoints.side_files import copy_files, patch_tokenizer
+from lightning_merge.devices import training_precision
 from lightning_merge.errors import require
 from lightning_merge.experts.module import ExpertModule
 from lightning_merge.storage import write_json
-from lightning_merge.tasks.examples import DEFAULT_MAX_LENGTH, Tokens, length_limit
 from lightning_merge.tasks.rows import Rows
 from lightning_merge.tasks.task import Task
+from lightning_merge.tasks.text.modality import TEXT
+from lightning_merge.tasks.text.tokens import DEFAULT_MAX_LENGTH, length_limit
 
 
 class TextExpertModule(ExpertModule):
     """AdamW, with a linear warm-up over the share `warmup` of all steps and a linear decay over the rest."""
 
+    modality = TEXT
+    _settings: ClassVar[set[str]] = {"lr", "weight_decay", "warmup", "max_length"}
+
     def __init__(
-        self, model: Any, tokenizer: Any, task: Task, lr: float = 2e-5, weight_decay: float = 0.01, warmup: float = 0.06
+        self,
+        model: Any,
+        tokenizer: Any,
+        task: Task,
+        lr: float = TEXT.lr,
+        weight_decay: float = 0.01,
+        warmup: float = 0.06,
     ) -> None:
         limit = length_limit(tokenizer, model)
         max_length = task.max_length or min(limit, DEFAULT_MAX_LENGTH)
@@ -34,36 +47,33 @@ class TextExpertModule(ExpertModule):
         self._base: TransformerCheckpoint | None = None
 
     @classmethod
-    def from_base(cls, base: TransformerCheckpoint, task: Task, rows: Rows, **settings: float) -> "TextExpertModule":
-        """The base's backbone under a new head, for training on `rows`."""
+    def from_base(cls, base: TransformerCheckpoint, task: Task, rows: Rows, **settings: float) -> Self:
         tokenizer = base.tokenizer
         require(tokenizer is not None, f"{base} has no tokenizer. Save one into its folder.")
         base.require_complete(heads=False)
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         config = type(base.config).from_dict(base.config.to_dict())
-        mapping = AutoModelForSequenceClassification._model_mapping
-        require(
-            type(config) in mapping, f"transformers has no text classifier for {base}, a {config.model_type} model."
-        )
-        config.id2label = dict(enumerate(task.classes or task.labels))
+        network_class = class_for(f"AutoModelFor{task.head}", config)
+        require(network_class, f"transformers has no {task.head} head for {base}, a {config.model_type} model.")
+        config.id2label = dict(enumerate(task.output_names))
         config.label2id = {label: index for index, label in config.id2label.items()}
-        config.problem_type = "single_label_classification" if task.classes else "regression"
+        config.problem_type = task.problem_type
         config.pad_token_id = tokenizer.pad_token_id
         slots = base.architecture.backbone
         state = {slot.key: base.read(name) for name, slot in slots.items() if name in base.specs}
-        model = mapping[type(config)].from_pretrained(None, config=config, state_dict=state, dtype=torch.float32)
+        model = network_class.from_pretrained(None, config=config, state_dict=state, dtype=torch.float32)
         model.config.architectures = [type(model).__name__]
         module = cls(model, tokenizer, task.scaled_to(rows.targets), **settings)
         module._base = base
         return module
 
-    def encode(self, rows: Rows) -> Tokens:
-        assert self.task.max_length is not None
-        return Tokens.encode(self.tokenizer, rows.inputs, self.task.max_length)
+    def trainer_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        precision = training_precision(given.get("accelerator", "auto"))
+        return {"max_epochs": 3, "gradient_clip_val": 1.0, "precision": precision}
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
-        return self.model(**inputs).logits
+        return self.task.logits(self.model(**inputs))
 
     def configure_optimizers(self) -> Any:
         parameters = [each for each in self.parameters() if each.requires_grad]

@@ -1,6 +1,7 @@
 """Turns a coarse merge's folder into a G-Merging model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -8,29 +9,33 @@ import torch
 from safetensors.torch import save
 from torch.utils.tensorboard import SummaryWriter
 
-from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.gnn import ADAPTER_FILE
-from lightning_merge.checkpoints.layout import HEADS, MERGE_FILE
+from lightning_merge.checkpoints.layout import HEADS
+from lightning_merge.checkpoints.side_files import copy_files
 from lightning_merge.figures import heat_map
-from lightning_merge.gmerging.module import GMergingModule
+from lightning_merge.gmerging.inputs import GMergingInputs
+from lightning_merge.models.adapters import Adapter
 from lightning_merge.serving.molecule import MoleculeModel
-from lightning_merge.storage import read_record
-from lightning_merge.store.merged import MergedFolder, describe_input, write_description, write_head
+from lightning_merge.store.head import write_head
+from lightning_merge.store.merged import MergedFolder, write_description
+from lightning_merge.store.record import describe_input, read_merge_record
+from lightning_merge.tasks.examples import Examples
 
 _HEAT_MAP_MOLECULES = 128
 
 
 def write_gmerged(
     folder: Path,
-    module: GMergingModule,
-    experts: Mapping[str, Checkpoint],
-    router: Mapping[str, Any],
+    inputs: GMergingInputs,
+    adapters: Iterable[Adapter],
+    molecules: Mapping[str, Examples],
     settings: Mapping[str, Any],
 ) -> None:
-    record = read_record(folder / MERGE_FILE)
-    section = record.setdefault("gmerging", {"adapters": {}})
-    section["router"] = router
-    for (task, expert), adapter in zip(experts.items(), module.adapters, strict=True):
+    copy_files(inputs.coarse.own_files(), folder)
+    record = read_merge_record(folder)
+    section = record.setdefault("gmerging", {"adapters": {}, "router": {}})
+    section["router"] = asdict(inputs.router)
+    for (task, expert), adapter in zip(inputs.experts.items(), adapters, strict=True):
         if task not in record["experts"]:
             record["experts"][task] = {**describe_input(expert, expert.digest()), "distance": None}
         state = {name: value.cpu() for name, value in adapter.state_dict().items()}
@@ -44,23 +49,22 @@ def write_gmerged(
     record["needs"] = "unlabelled data"
     record["stores"] = "a head, an adapter and batch-norm statistics"
     write_description(folder, record)
-    if router["enabled"] and len(record["experts"]) > 1:
-        record["diagnostics"]["router_weights"] = _log_router(folder, module)
+    if inputs.router.enabled and len(record["experts"]) > 1:
+        record["diagnostics"]["router_weights"] = _log_router(folder, molecules)
         write_description(folder, record)
 
 
 @torch.no_grad()
-def _log_router(folder: Path, module: GMergingModule) -> dict[str, dict[str, float]]:
+def _log_router(folder: Path, molecules: Mapping[str, Examples]) -> dict[str, dict[str, float]]:
     """Returns each task's mean weight on each adapter."""
     model = MoleculeModel.of_merged(MergedFolder(folder)).eval()
     assert model.adapters is not None
     means = []
-    for task in module.tasks:
-        molecules = module.examples[task]
+    for task, own in molecules.items():
         weights: list[torch.Tensor] = []
         model.adapters(
             model.encoder,
-            molecules.batch(molecules.training_batches(_HEAT_MAP_MOLECULES, [0])[0]),
+            own.batch(own.training_batches(_HEAT_MAP_MOLECULES, [0])[0]),
             model.index(task),
             weights,
         )
@@ -70,6 +74,6 @@ def _log_router(folder: Path, module: GMergingModule) -> dict[str, dict[str, flo
     with SummaryWriter(str(folder / "logs")) as board:
         for name, values in (("all sites", by_site.mean(0)), *zip(sites, by_site, strict=True)):
             title = f"Mean router weight, {name}\nrows: the task; columns: the adapter"
-            board.add_figure(f"router/{name}", heat_map(title, values.tolist(), module.tasks, model.tasks))
-    weights_by_task = zip(module.tasks, by_site.mean(0).tolist(), strict=True)
+            board.add_figure(f"router/{name}", heat_map(title, values.tolist(), list(molecules), model.tasks))
+    weights_by_task = zip(list(molecules), by_site.mean(0).tolist(), strict=True)
     return {task: dict(zip(model.tasks, weights, strict=True)) for task, weights in weights_by_task}

@@ -1,14 +1,18 @@
 """Statistics of the task vectors, from one streaming pass."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_merge.checkpoints.checkpoint import Checkpoint
+from lightning_merge.devices import choose_device, full_precision
 from lightning_merge.merging.plan import MergePlan, Treatment
 from lightning_merge.merging.schedule import size_up
 from lightning_merge.merging.worker import problems
+from lightning_merge.methods.average import Average
 from lightning_merge.methods.iso_c import IsoC
 from lightning_merge.methods.linalg import reciprocal
 from lightning_merge.methods.similarity import cosines, subspace_alignment, task_gram, task_graph
@@ -33,8 +37,20 @@ def _sign_counts(tasks: TaskVectors) -> Tensor:
     return total
 
 
-@torch.no_grad()
-def inspect_plan(plan: MergePlan, sar_energy: float | None, neighbours: int, device: torch.device) -> dict[str, Any]:
+def inspect_experts(
+    base: Checkpoint,
+    experts: Mapping[str, Checkpoint],
+    exclude: Sequence[str],
+    sar_energy: float | None,
+    neighbours: int,
+) -> dict[str, Any]:
+    """Without `sar_energy`, subspace alignment is left out."""
+    device = torch.device(choose_device(allow_mps=False))
+    with torch.no_grad(), full_precision(device):
+        return _measure(MergePlan(base, experts, Average(), exclude=exclude), sar_energy, neighbours, device)
+
+
+def _measure(plan: MergePlan, sar_energy: float | None, neighbours: int, device: torch.device) -> dict[str, Any]:
     count = len(plan.experts)
     gram, alignment = torch.zeros(2, count, count, dtype=torch.float64)
     signs, matrices = torch.zeros(2, count, count, dtype=torch.float64), 0

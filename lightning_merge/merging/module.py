@@ -29,18 +29,22 @@ class MergeModule(LightningModule):
         return _CleanUp()
 
     def predict_dataloader(self) -> Steps:
-        # Lightning skips the closing hooks of a rank with no step.
-        steps = max(1, self._run.start(Ranks.of(self.trainer), self.device))
-        return Steps(steps, lambda: iter(range(steps)))
+        self._steps = self._run.steps(Ranks.of(self.trainer), self.device)
+        self._steps_left = next(self._steps)
+        count = max(1, self._steps_left)  # Lightning skips the closing hooks of a rank with no step
+        return Steps(count, lambda: iter(range(count)))
 
     def predict_step(self, step: int, batch_idx: int = 0) -> int:
-        self._run.step(step)
+        self._steps_left = self._steps_left and next(self._steps)
         return step
 
     def on_predict_end(self) -> None:
-        self._run.finish()
+        if self._steps_left:
+            raise RuntimeError("Some tensors were not merged. The Trainer must not limit its batches.")
+        next(self._steps, None)
 
 
 class _CleanUp(Callback):
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        pl_module._run.abandon()
+        if hasattr(pl_module, "_steps"):
+            pl_module._steps.close()

@@ -14,7 +14,9 @@ from lightning_merge.merging.schedule import Work
 from lightning_merge.methods.base import MergeMethod
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.reporting import note
-from lightning_merge.store.merged import describe_input, write_description, write_head
+from lightning_merge.store.head import write_head
+from lightning_merge.store.merged import write_description
+from lightning_merge.store.record import ConfigRecord, MergeRecord, describe_input
 from lightning_merge.version import VERSION
 
 
@@ -35,7 +37,7 @@ class MergeOutput:
         folder: OutputFolder,
         plan: MergePlan,
         work: Sequence[Work],
-        config: Mapping[str, Any],
+        config: ConfigRecord,
         digests: Sequence[str],
         shard_bytes: int,
     ) -> None:
@@ -79,11 +81,10 @@ class MergeOutput:
         missing = [job.key for job in self.plan.jobs if job.key not in self.monitor.entries]
         if missing:
             raise RuntimeError(
-                f"{len(missing)} tensors, such as {missing[0]}, were not merged. Every rank must see the same "
-                "--out, and the Trainer must not limit its batches."
+                f"{len(missing)} tensors, such as {missing[0]}, were not merged. Every rank must see the same --out."
             )
         base, *experts = self.digests
-        record: dict[str, Any] = {
+        record: MergeRecord = {
             "base": describe_input(self.plan.base, base),
             "experts": {
                 task: {**describe_input(expert, digest), "distance": self.plan.distances[task]}

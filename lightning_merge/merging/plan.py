@@ -10,6 +10,7 @@ import torch
 
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.differences import matrix_shape, read_matrix
+from lightning_merge.checkpoints.opening import layout_of
 from lightning_merge.errors import UserError, unknown, warn
 from lightning_merge.methods.base import MergeMethod
 from lightning_merge.specs import Role, TensorSpec
@@ -67,7 +68,7 @@ class MergePlan:
         self.base, self.experts = base, experts
         self.others = Treatment(others or method.default_others)
         self.others_scale = 1.0 if others else method.others_scale
-        self.layout = base.layout(experts)
+        self.layout = layout_of(base, experts)
         excluded = self._match(exclude)
         separate = self.layout.shared_pooler() if own_poolers else []
         for head in self.layout.heads.values():

@@ -3,7 +3,7 @@
 import copy
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lightning_merge import defaults
 from lightning_merge.checkpoints.checkpoint import files_of, format_digest
 from lightning_merge.checkpoints.opening import Experts, open_checkpoint, open_experts, require_single_model
+from lightning_merge.devices import full_precision
 from lightning_merge.errors import UserError, require
 from lightning_merge.merging.journal import Journal
 from lightning_merge.merging.output import MergeOutput, weight_writer
@@ -23,10 +25,10 @@ from lightning_merge.methods import DEFAULT_METHOD, MethodChoice, build_method, 
 from lightning_merge.methods.task_vectors import TaskVectors
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.ownership import OutputKind
-from lightning_merge.precision import full_precision
 from lightning_merge.reporting import note, progress
 from lightning_merge.settings import parse_bytes
 from lightning_merge.storage import writing
+from lightning_merge.store.record import ConfigRecord
 from lightning_merge.training.ranks import Ranks
 
 _GPU_BATCH = 16
@@ -45,7 +47,7 @@ class MergeRun:
         dtype: str | None = None,
         own_poolers: bool = False,
         max_memory: int | str | None = None,
-        max_shard_size: int | str = "5GB",
+        max_shard_size: int | str = defaults.SHARD_SIZE,
         overwrite: bool = False,
         trust_remote_code: bool = False,
         first_stage: bool = False,
@@ -71,16 +73,27 @@ class MergeRun:
         self.work = [size_up(job, self._method, len(opened), self._max_memory) for job in self.plan.jobs]
         check_memory(self.work, self._max_memory)
         config = {"method": describe_method(self._method), "others": others, "exclude": exclude, "dtype": dtype}
-        self.config = json.loads(json.dumps(config, default=str)) | ({"own_poolers": True} if own_poolers else {})
+        self.config: ConfigRecord = json.loads(json.dumps(config, default=str)) | (
+            {"own_poolers": True} if own_poolers else {}
+        )
         self._output: MergeOutput | None = None
 
-    def run_alone(self) -> None:
+    def steps(self, ranks: Ranks, device: torch.device) -> Generator[int, None, None]:
+        """The whole merge. It pauses before each step and before the end, and yields how many steps are left."""
         try:
-            for step in range(self.start(Ranks(), torch.device("cpu"))):
-                self.step(step)
+            count = self.start(ranks, device)
+            for index in range(count):
+                yield count - index
+                self.step(index)
+            yield 0
             self.finish()
         finally:
             self.abandon()
+
+    def run_alone(self) -> None:
+        """On the CPU, without a Trainer."""
+        for _ in self.steps(Ranks(), torch.device("cpu")):
+            pass
 
     def start(self, ranks: Ranks, device: torch.device) -> int:
         """Checks the inputs, finds earlier work and takes a share of the rest. Returns this rank's number of steps."""

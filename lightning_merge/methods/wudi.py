@@ -6,12 +6,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from lightning_merge.devices import matmul_precision
 from lightning_merge.errors import require
 from lightning_merge.methods.adam import Adam
 from lightning_merge.methods.base import Merged, Size, Solver
 from lightning_merge.methods.constraints import ConstraintMethod, Constraints, Expansion, setup_flops
 from lightning_merge.methods.task_vectors import TaskVectors
-from lightning_merge.precision import matmul_precision
 
 LOG_EVERY = 10
 

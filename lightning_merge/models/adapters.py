@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lightning_merge.devices import full_precision
 from lightning_merge.errors import require
 from lightning_merge.models.gnn import Encoder
 from lightning_merge.models.graphs import GraphBatch
 from lightning_merge.models.twd import edge_products, transport_plans
-from lightning_merge.precision import full_precision
 
 _TINY = 1e-12
 

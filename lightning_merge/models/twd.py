@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_merge.devices import full_precision
 from lightning_merge.models.graphs import GraphBatch
-from lightning_merge.precision import full_precision
 
 EPSILON = 0.1
 ITERATIONS = 20

@@ -1,17 +1,20 @@
-"""What every opened model can do, whatever it reads."""
+"""The interface of an opened model, for text and molecules alike."""
 
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
+from lightning_merge.defaults import INFERENCE_BATCH
 from lightning_merge.errors import UserError, require, unknown, warn
 from lightning_merge.settings import require_positive
-from lightning_merge.tasks.examples import INFERENCE_BATCH, Examples
-from lightning_merge.tasks.rows import Inputs
+from lightning_merge.store.merged import MergedFolder
+from lightning_merge.tables.columns import Inputs
+from lightning_merge.tasks.examples import Examples
+from lightning_merge.tasks.modality import Modality
 from lightning_merge.tasks.task import Task
 
 # Held while a model whose weights depend on the task or the input runs. Not the model's own, so that it can be copied.
@@ -21,7 +24,7 @@ SWITCHING = threading.RLock()
 def _as_texts(entry: object) -> Inputs | None:
     """None for an input that is not text, such as None or NaN from a data frame."""
     texts = (entry,) if isinstance(entry, str) or not isinstance(entry, Iterable) else tuple(entry)
-    return texts if all(isinstance(each, str) for each in texts) else None  # type: ignore[return-value]
+    return texts if all(isinstance(each, str) for each in texts) else None
 
 
 class Predictions(NamedTuple):
@@ -32,11 +35,26 @@ class Predictions(NamedTuple):
 class MultiTaskModel(nn.Module, ABC):
     """Serves every task from one backbone. `model[task]` is one task's network."""
 
-    def __init__(self, tasks: Sequence[str]) -> None:
+    modality: ClassVar[Modality]
+
+    def __init__(self) -> None:
         super().__init__()
-        self.tasks = list(tasks)
+        self.tasks: list[str] = []
         self.definitions: dict[str, Task] = {}  # the tasks that `predict` can serve
         self.before_task: Callable[[str, Any], None] | None = None  # readies weights that depend on the task or input
+
+    @classmethod
+    @abstractmethod
+    def of_merged(cls, merged: MergedFolder, router: Mapping[str, Any] | None = None) -> Self: ...
+
+    @classmethod
+    @abstractmethod
+    def of_expert(cls, name: str, expert: Any) -> Self: ...
+
+    @classmethod
+    @abstractmethod
+    def task_of(cls, name: str, expert: Any) -> Task | None:
+        """What an expert predicts, without reading its weights. None if `predict` cannot serve it."""
 
     @property
     @abstractmethod
@@ -52,11 +70,11 @@ class MultiTaskModel(nn.Module, ABC):
         """The mean of the backbone's last states, (examples, width)."""
 
     def per_item(self, values: Tensor, batch: Any) -> Tensor:
-        """A value per example, laid along the first axis of a layer's input."""
+        """Repeats each example's row of `values` to match the first axis of a layer's input, such as its atoms."""
         return values
 
     def run_layers_per_item(self) -> None:
-        """Turns off any shortcut in which a layer sees something other than the batch's items."""
+        """Makes every layer see the batch's own tokens or atoms, so that a hook can treat each example differently."""
 
     def joint_outputs(self, batches: Mapping[str, Any]) -> list[tuple[Tensor, Tensor]]:
         """(outputs, targets) for a Batch of each task."""

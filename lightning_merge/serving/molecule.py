@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from lightning_merge.checkpoints.gnn import ADAPTER_FILE, GnnCheckpoint
+from lightning_merge.checkpoints.task_record import TaskRecord
 from lightning_merge.errors import require
 from lightning_merge.models.adapters import Adapter, AdapterMixture, Router
 from lightning_merge.models.gnn import Encoder
@@ -16,8 +17,11 @@ from lightning_merge.models.graphs import GraphBatch
 from lightning_merge.serving.model import SWITCHING, MultiTaskModel
 from lightning_merge.settings import build
 from lightning_merge.store.merged import MergedFolder
+from lightning_merge.tables.columns import Inputs
+from lightning_merge.tasks.kinds.binary import Binary
 from lightning_merge.tasks.molecules.examples import Molecules
-from lightning_merge.tasks.rows import Inputs
+from lightning_merge.tasks.molecules.modality import MOLECULES
+from lightning_merge.tasks.registry import task_from_record
 from lightning_merge.tasks.task import Task
 
 
@@ -27,22 +31,23 @@ def load_encoder(checkpoint: GnnCheckpoint, dropout: float = 0.0) -> Encoder:
     return encoder
 
 
-def molecule_task(name: str, outputs: int, record: Mapping[str, Any] | None, origin: object) -> Task:
+def _task(name: str, outputs: int, record: TaskRecord | None, origin: object) -> Task:
+    """A head without a record is taken for Hu et al.'s, whose outputs are assays."""
     labels = tuple(f"output_{index}" for index in range(outputs))
-    return (
-        Task.from_record(record, origin) if record else Task(name, "molecule", ("smiles",), labels, "binary", "roc_auc")
-    )
+    return task_from_record(record, origin) if record else Binary(name, MOLECULES, MOLECULES.default_inputs, labels)
 
 
 class MoleculeModel(MultiTaskModel):
+    modality = MOLECULES
+
     def __init__(self, encoder: Encoder) -> None:
-        super().__init__([])
+        super().__init__()
         self.encoder = encoder
         self.heads = nn.ModuleList()
         self.adapters: AdapterMixture | None = None
 
     @classmethod
-    def of_merged(cls, merged: MergedFolder, router: Mapping[str, Any] | None = None) -> "MoleculeModel":
+    def of_merged(cls, merged: MergedFolder, router: Mapping[str, Any] | None = None) -> Self:
         assert isinstance(merged.backbone, GnnCheckpoint)
         model = cls(load_encoder(merged.backbone))
         heads = [merged.head(task) for task in merged.tasks]
@@ -61,17 +66,22 @@ class MoleculeModel(MultiTaskModel):
         return model
 
     @classmethod
-    def of_expert(cls, name: str, expert: GnnCheckpoint) -> "MoleculeModel":
+    def of_expert(cls, name: str, expert: GnnCheckpoint) -> Self:
         model = cls(load_encoder(expert))
         model._add(name, expert.specs, expert.read, expert.task, expert)
         return model
+
+    @classmethod
+    def task_of(cls, name: str, expert: GnnCheckpoint) -> Task | None:
+        head = expert.specs.get("head.weight")
+        return _task(name, head.rows, expert.task, expert) if head else None
 
     def _add(
         self,
         task: str,
         names: Mapping[str, Any],
         read: Callable[[str], Tensor],
-        record: Mapping[str, Any] | None,
+        record: TaskRecord | None,
         origin: object,
     ) -> None:
         require(
@@ -83,7 +93,7 @@ class MoleculeModel(MultiTaskModel):
         head.load_state_dict({"weight": weight, "bias": read("head.bias")})
         self.tasks.append(task)
         self.heads.append(head)
-        self.definitions[task] = molecule_task(task, len(weight), record, origin)
+        self.definitions[task] = _task(task, len(weight), record, origin)
 
     def __getitem__(self, task: str) -> Callable[[Any], Tensor]:
         """Takes a PyG Data or Batch, and returns the head's raw outputs."""
@@ -116,7 +126,7 @@ class MoleculeModel(MultiTaskModel):
         ]
 
     def encode(self, task: str, inputs: Sequence[Inputs]) -> Molecules:
-        return Molecules.encode([smiles for (smiles,) in inputs])
+        return MOLECULES.encode(inputs)
 
     def outputs(self, task: str, batch: Any) -> Tensor:
         index = self.index(task)

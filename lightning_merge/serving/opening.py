@@ -8,29 +8,41 @@ import torch
 
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.opening import open_experts
+from lightning_merge.devices import choose_device
 from lightning_merge.errors import UserError, first_line, require
 from lightning_merge.serving.model import MultiTaskModel
 from lightning_merge.serving.residuals import attach_residuals
 from lightning_merge.store.merged import MergedFolder, is_merged
-from lightning_merge.tasks.task import Task
+from lightning_merge.tasks.molecules.modality import MOLECULES
+from lightning_merge.tasks.text.modality import TEXT
 
 
-def _model_class(checkpoint: Checkpoint) -> Any:
-    if checkpoint.modality == "molecule":
-        from lightning_merge.serving.molecule import MoleculeModel
-
-        return MoleculeModel
+def _text_model() -> type[MultiTaskModel]:
     from lightning_merge.serving.text import TextModel
 
     return TextModel
 
 
+def _molecule_model() -> type[MultiTaskModel]:
+    from lightning_merge.serving.molecule import MoleculeModel
+
+    return MoleculeModel
+
+
+# Functions, so that neither modality waits for the other's libraries to import.
+_MODEL_CLASSES = {TEXT.name: _text_model, MOLECULES.name: _molecule_model}
+
+
+def model_class_of(checkpoint: Checkpoint) -> type[MultiTaskModel]:
+    return _MODEL_CLASSES[checkpoint.modality]()
+
+
 def serve_expert(name: str, expert: Checkpoint) -> MultiTaskModel:
-    return _model_class(expert).of_expert(name, expert).eval()
+    return model_class_of(expert).of_expert(name, expert).eval()
 
 
 def serve_merged(merged: MergedFolder, router: Mapping[str, Any] | None = None) -> MultiTaskModel:
-    model = _model_class(merged.backbone).of_merged(merged, **({"router": router} if router else {})).eval()
+    model = model_class_of(merged.backbone).of_merged(merged, router).eval()
     attach_residuals(model, merged)
     return model
 
@@ -47,21 +59,8 @@ def open_model(
 
 
 def to_device(model: MultiTaskModel, device: str) -> MultiTaskModel:
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = choose_device(device, allow_mps=False)
     try:
         return model.to(torch.device(device))
     except (RuntimeError, AssertionError) as error:
         raise UserError(f"Cannot use the device '{device}': {first_line(error)}") from error
-
-
-def task_of(name: str, expert: Any) -> Task | None:
-    """What an expert predicts, without reading its weights."""
-    if expert.modality == "molecule":
-        from lightning_merge.serving.molecule import molecule_task
-
-        head = expert.specs.get("head.weight")
-        return head and molecule_task(name, head.rows, expert.task, expert)
-    from lightning_merge.serving.text import text_task
-
-    return text_task(name, expert.architecture, expert.task, expert)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,30 +12,38 @@ from transformers import GenerationConfig
 
 from lightning_merge.checkpoints.hf.architecture import Architecture
 from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
+from lightning_merge.checkpoints.task_record import TaskRecord
 from lightning_merge.errors import require
 from lightning_merge.serving.model import SWITCHING, MultiTaskModel
+from lightning_merge.store.head import TransformerHead
 from lightning_merge.store.merged import MergedFolder
-from lightning_merge.tasks.examples import DEFAULT_MAX_LENGTH, Tokens, length_limit
-from lightning_merge.tasks.rows import Inputs
+from lightning_merge.tables.columns import Inputs
+from lightning_merge.tasks.kind import KINDS, Kind
+from lightning_merge.tasks.registry import task_from_record
 from lightning_merge.tasks.task import Task
+from lightning_merge.tasks.text.modality import TEXT
+from lightning_merge.tasks.text.tokens import DEFAULT_MAX_LENGTH, Tokens, length_limit
 
 
 class TextModel(MultiTaskModel):
     """`model[task]` is that task's ordinary transformers model. The backbone's tensors exist once."""
 
+    modality = TEXT
+
     def __init__(self) -> None:
-        super().__init__([])
+        super().__init__()
+        self.kinds: dict[str, Kind] = {}  # the tasks that `align` can fit
         self.networks = nn.ModuleList()
         self._tokenizers: dict[str, Any] = {}
         # Canonical name → the tensor's name in a network, and whether all tasks share it.
         self._places: dict[str, dict[str, tuple[str, bool]]] = {}
 
     @classmethod
-    def of_merged(cls, merged: MergedFolder) -> "TextModel":
+    def of_merged(cls, merged: MergedFolder, router: Mapping[str, Any] | None = None) -> Self:
         model = cls()
         shared: dict[str, Tensor] = {}
         for task in merged.tasks:
-            head = merged.head(task)
+            head = cast(TransformerHead, merged.head(task))
             state = {}
             for key, spec in head.specs().items():
                 if head.is_shared(spec) and spec.name not in shared:
@@ -53,18 +61,19 @@ class TextModel(MultiTaskModel):
         return model
 
     @classmethod
-    def of_expert(cls, name: str, expert: TransformerCheckpoint) -> "TextModel":
+    def of_expert(cls, name: str, expert: TransformerCheckpoint) -> Self:
         expert.require_complete(heads=True)
         slots = expert.architecture.slots
         state = {slots[each].key: expert.read(each) for each in expert.stored_names() if each in slots}
-        tokenizer = (
-            expert.tokenizer
-            if expert.tokenizer is not None
-            else getattr(getattr(expert, "base", None), "tokenizer", None)
-        )
+        tokenizer = expert.base.tokenizer if expert.tokenizer is None and expert.base else expert.tokenizer
         model = cls()
         model._add(name, expert.architecture, state, tokenizer, expert.task, expert.source.folder)
         return model
+
+    @classmethod
+    def task_of(cls, name: str, expert: TransformerCheckpoint) -> Task | None:
+        kind = _kind(name, expert.architecture, expert.task, expert)
+        return kind if isinstance(kind, Task) else None
 
     def _add(
         self,
@@ -72,7 +81,7 @@ class TextModel(MultiTaskModel):
         architecture: Architecture,
         state: Mapping[str, Tensor],
         tokenizer: Any,
-        record: Mapping[str, Any] | None,
+        record: TaskRecord | None,
         folder: Path,
     ) -> None:
         config = architecture.config
@@ -86,11 +95,12 @@ class TextModel(MultiTaskModel):
         self.tasks.append(task)
         self.networks.append(network)
         self._tokenizers[task] = tokenizer
-        if (definition := text_task(task, architecture, record, folder)) is not None:
-            self.definitions[task] = definition
-        if task in self.definitions and tokenizer is not None and self.definitions[task].max_length is None:
-            limit = min(length_limit(tokenizer, network), DEFAULT_MAX_LENGTH)
-            self.definitions[task] = replace(self.definitions[task], max_length=limit)
+        if (kind := _kind(task, architecture, record, folder)) is not None:
+            self.kinds[task] = kind
+        if isinstance(kind, Task):
+            self.definitions[task] = kind
+            if tokenizer is not None:
+                self.definitions[task] = replace(kind, max_length=self.max_length(task))
 
     def _prepare(self, task: str, network: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
         if self.before_task is not None:
@@ -126,13 +136,18 @@ class TextModel(MultiTaskModel):
         self.index(task)
         return self._tokenizers[task]
 
-    def encode(self, task: str, inputs: Sequence[Inputs]) -> Tokens:
-        return self.tokenize(task, inputs, self.definition(task).max_length or DEFAULT_MAX_LENGTH)
-
-    def tokenize(self, task: str, inputs: Sequence[Inputs], max_length: int) -> Tokens:
+    def _require_tokenizer(self, task: str) -> Any:
         require(self.tokenizer(task) is not None, f"Task '{task}' has no tokenizer. Save one into the model's folder.")
+        return self.tokenizer(task)
+
+    def max_length(self, task: str) -> int:
+        """The length that the expert was trained with or, if that is not recorded, the network's limit up to 512."""
+        recorded = self.definitions[task].max_length if task in self.definitions else None
+        return recorded or min(length_limit(self._require_tokenizer(task), self[task]), DEFAULT_MAX_LENGTH)
+
+    def encode(self, task: str, inputs: Sequence[Inputs]) -> Tokens:
         config = self[task].config
-        tokens = Tokens.encode(self.tokenizer(task), inputs, max_length)
+        tokens = TEXT.encode(inputs, self._require_tokenizer(task), self.max_length(task))
         # A decoder finds its last real token by this id.
         if config.pad_token_id is None:
             config.pad_token_id = self.tokenizer(task).eos_token_id
@@ -141,19 +156,12 @@ class TextModel(MultiTaskModel):
 
     def outputs(self, task: str, batch: Mapping[str, Tensor]) -> Tensor:
         network = self[task]
-        return network(**{name: value.to(network.device) for name, value in batch.items()}).logits
+        return self.kinds[task].logits(network(**{name: value.to(network.device) for name, value in batch.items()}))
 
 
-def text_task(name: str, architecture: Architecture, record: Mapping[str, Any] | None, origin: object) -> Task | None:
-    """From task.json or, for a classifier from elsewhere, from its config. None for any other head."""
+def _kind(name: str, architecture: Architecture, record: TaskRecord | None, origin: object) -> Kind | None:
+    """From task.json or, for an expert from elsewhere, from its class and config. None if no kind has its head."""
     if record is not None and "objective" in record:
-        return Task.from_record(record, origin)
-    config = architecture.config
-    if not architecture.class_name.endswith("ForSequenceClassification"):
-        return None
-    labels = tuple(str(config.id2label[index]) for index in range(config.num_labels))
-    if config.problem_type == "multi_label_classification":
-        return Task(name, "text", (), labels, "binary", "roc_auc")
-    if len(labels) == 1 or config.problem_type == "regression":
-        return Task(name, "text", (), labels, "number", "pearson_spearman")
-    return Task(name, "text", (), ("label",), "classes", "accuracy", labels)
+        return task_from_record(record, origin)
+    kinds = (kind for kind in KINDS.values() if architecture.class_name.endswith(f"For{kind.head}"))
+    return next(filter(None, (kind.from_config(name, TEXT, architecture.config) for kind in kinds)), None)

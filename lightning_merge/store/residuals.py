@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from lightning_merge.checkpoints.layout import RESIDUALS
 from lightning_merge.checkpoints.writer import WeightWriter
 from lightning_merge.errors import require
 from lightning_merge.specs import Role, TensorSpec
 
-RESIDUALS = "residuals"
 ROUTER_FILE = "router.safetensors"
 
 

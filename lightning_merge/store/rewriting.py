@@ -6,12 +6,12 @@ from pathlib import Path
 from safetensors.torch import save
 from torch import Tensor
 
+from lightning_merge import defaults
 from lightning_merge.checkpoints.layout import HEAD_FILE, HEADS
 from lightning_merge.checkpoints.side_files import copy_files
 from lightning_merge.checkpoints.writer import WeightWriter
+from lightning_merge.settings import parse_bytes
 from lightning_merge.store.merged import MergedFolder
-
-_SHARD_BYTES = 5 * 10**9
 
 
 def copy_with(
@@ -22,7 +22,7 @@ def copy_with(
     replaced = {path.name for path in merged.path.glob("model*.safetensors*")}
     copy_files({name: path for name, path in merged.own_files().items() if name not in replaced}, folder)
     specs = {source.keys[name]: source.specs[name] for name in source.stored_names()}
-    writer = WeightWriter(folder, specs, _SHARD_BYTES)
+    writer = WeightWriter(folder, specs, parse_bytes(defaults.SHARD_SIZE, "the shard size"))
     writer.create()
     for key, spec in specs.items():
         writer.write(key, [backbone[spec.name].detach()] if spec.name in backbone else source.parts(spec.name))

@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_merge.config_files import overlay, with_option
 from lightning_merge.errors import UserError, require, unknown
 from lightning_merge.methods import method_settings
+from lightning_merge.studies.record import SectionRecord
 
 STAGES = ("merge", "gmerge", "align", "evaluate")
 MOST_TRIALS = 2000
-MEANS = ("mean_score", "mean_normalized", "worst_normalized")  # the scores that sum up a model
 _ROW_KEYS = (*STAGES, "grid", "select", "seeds", "published")
 
 Stages = dict[str, dict[str, Any]]  # command → its options
@@ -35,13 +36,6 @@ class Row:
 
 def describe_point(point: Mapping[str, Any]) -> str:
     return ", ".join(f"{key.rpartition('.')[2]} {value}" for key, value in point.items())
-
-
-def overlay(under: Any, over: Any) -> Any:
-    """`over`, with what it leaves out of a mapping taken from `under`."""
-    if not isinstance(under, Mapping) or not isinstance(over, Mapping):
-        return copy.deepcopy(over)
-    return copy.deepcopy(dict(under)) | {key: overlay(under.get(key), value) for key, value in over.items()}
 
 
 def mapping(value: Any, what: str) -> dict[str, Any]:
@@ -131,16 +125,9 @@ def _method_over(shared: Any, own: Any) -> Any:
 
 
 def _at(stages: Stages, point: Mapping[str, Any]) -> Stages:
-    stages = copy.deepcopy(stages)
     # Shorter keys first, so that merge.method.scale applies to the method that merge.method names.
     for key in sorted(point, key=lambda key: key.count(".")):
-        *parents, last = key.split(".")
-        place = stages
-        for parent in parents:
-            value = place.get(parent)
-            place[parent] = {"name": value} if parent == "method" and isinstance(value, str) else mapping(value, parent)
-            place = place[parent]
-        place[last] = copy.deepcopy(point[key])
+        stages = with_option(stages, key, point[key])
     return stages
 
 
@@ -160,9 +147,9 @@ def _over_seeds(stages: Stages, seeds: Sequence[int]) -> list[Stages]:
     return trials
 
 
-def read_sections(sections: Any, rows: Sequence[str]) -> list[dict[str, Any]]:
+def read_sections(sections: Any, rows: Sequence[str]) -> list[SectionRecord]:
     """Each has a title, a text and its rows' names. The rows that no section lists get one at the end."""
-    found = []
+    found: list[SectionRecord] = []
     for title, entry in mapping(sections, "sections").items():
         entry = {"rows": entry} if isinstance(entry, list) else mapping(entry, f"Section '{title}'")
         for key in entry.keys() - {"rows", "text"}:

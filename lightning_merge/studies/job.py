@@ -9,18 +9,17 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-import lightning_merge
-from lightning_merge.checkpoints.layout import HEADS, MERGE_FILE
+from lightning_merge.checkpoints.layout import HEADS, RESIDUALS
 from lightning_merge.reporting import is_first_process
-from lightning_merge.storage import read_json, read_record, write_record
-from lightning_merge.store.residuals import RESIDUALS
-from lightning_merge.studies.step import JOB_FILE, RESULT_FILE
+from lightning_merge.storage import read_json, write_record
+from lightning_merge.store.record import read_merge_record
+from lightning_merge.studies.step import JOB_FILE, RESULT_FILE, STEP_COMMANDS
 
 
 def run_job(folder: Path) -> None:
     job = read_json(folder / JOB_FILE)
     started, used = time.perf_counter(), time.process_time()
-    output = getattr(lightning_merge, job["command"])(**job["options"])
+    output = STEP_COMMANDS[job["command"]](**job["options"])
     if not is_first_process():
         return
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -39,7 +38,7 @@ def run_job(folder: Path) -> None:
 
 def _describe(model: Path) -> dict[str, Any]:
     """What the report needs of a model, which may be deleted by then."""
-    record = read_record(model / MERGE_FILE)
+    record = read_merge_record(model)
     count, diagnostics = len(record["experts"]), record["diagnostics"]
     own = [*(model / HEADS).rglob("*.safetensors"), *(model / RESIDUALS).glob("*.safetensors")]
     return {

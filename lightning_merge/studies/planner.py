@@ -10,34 +10,37 @@ from typing import Any
 
 import xxhash
 
-import lightning_merge
-from lightning_merge.checkpoints.opening import open_checkpoint, open_experts, require_single_model, split_names
-from lightning_merge.checkpoints.pretrained import resolve_pretrained
+from lightning_merge.checkpoints.opening import (
+    layout_of,
+    open_checkpoint,
+    open_experts,
+    require_single_model,
+    split_names,
+)
+from lightning_merge.config_files import overlay
 from lightning_merge.errors import UserError, require
-from lightning_merge.evaluation.evaluator import NOTHING_TO_SCORE, prepare_exams
-from lightning_merge.gmerging.module import coarse_method
+from lightning_merge.evaluation.sets import NOTHING_TO_SCORE, read_evaluation_sets
+from lightning_merge.gmerging.inputs import coarse_method
 from lightning_merge.methods import build_method, describe_method
 from lightning_merge.models.adapters import Router
-from lightning_merge.serving.opening import task_of
+from lightning_merge.serving.opening import model_class_of
 from lightning_merge.settings import build, check_task_name, named_values, typed_options
-from lightning_merge.studies.design import Stages, mapping, overlay
-from lightning_merge.studies.step import MODEL, Step
-from lightning_merge.tasks.catalog import built_in_files, built_in_name, data_root, find_task
-from lightning_merge.tasks.own_tables import file_hash
+from lightning_merge.studies.design import Stages, mapping
+from lightning_merge.studies.step import MODEL, STEP_COMMANDS, Step
+from lightning_merge.tasks.catalog import (
+    TABLE_OPTIONS,
+    data_root,
+    find_built_in,
+    find_task,
+)
+from lightning_merge.tasks.dataset import file_hash
+from lightning_merge.tasks.registry import MODALITIES
 from lightning_merge.tasks.task import Task
 from lightning_merge.training.launch import build_trainer
 
 _SET_BY_STUDY = {
-    "base",
-    "experts",
-    "model",
-    "out",
-    "json",
-    "split",
-    "data",
-    "overwrite",
-    "dry_run",
-    "trust_remote_code",
+    *("base", "experts", "model", "out", "json", "split", "data"),
+    *("overwrite", "dry_run", "trust_remote_code"),
 }
 _WITHOUT_EFFECT = {"checkpoint_every", "max_shard_size"}
 _DESCRIPTIONS = ("config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json")
@@ -66,7 +69,7 @@ class Planner:
 
     @cached_property
     def origin(self) -> Any:
-        origin = open_checkpoint(resolve_pretrained(self.base, self.data), trust_remote_code=self.trust_remote_code)
+        origin = open_checkpoint(self.base, None, self.trust_remote_code, self.data)
         require_single_model(origin)
         return origin
 
@@ -86,7 +89,7 @@ class Planner:
             entries = [(check_task_name(str(name)), entry) for name, entry in experts.items()]
         else:
             entries = [
-                (entry, {}) if name is None and built_in_name(entry) and not Path(entry).exists() else (name, entry)
+                (entry, {}) if name is None and find_built_in(entry) and not Path(entry).exists() else (name, entry)
                 for name, entry in split_names(experts)
             ]
         require(entries, "A study needs experts, as in 'experts: [cola, sst2]'.")
@@ -96,9 +99,9 @@ class Planner:
                 [(name, expert)] = open_experts(
                     {name: entry} if name else [entry], self.origin, self.trust_remote_code
                 ).items()
-                self.origin.layout({name: expert})
+                layout_of(self.origin, {name: expert})
                 path, identity = expert.source.pinned, self._contents(expert)
-                self._reused[name] = task_of(name, expert)
+                self._reused[name] = model_class_of(expert).task_of(name, expert)
                 task = expert.task.get("dataset") if expert.task else name
             else:
                 assert name is not None
@@ -107,16 +110,14 @@ class Planner:
                 task = None if step.options.get("train") else step.options["task"]
             require(name.casefold() not in map(str.casefold, self.experts), f"Two experts are named '{name}'.")
             self.experts[name], self._identities[name] = path, identity
-            if task and built_in_name(task):
+            if task and find_built_in(task):
                 self._built_in[name] = task
 
     def _finetune(self, name: str, options: Mapping[str, Any]) -> Step:
         try:
             options = self._checked("finetune", {"task": name, **options})
-            splits = {"train": "train", "selection": "validation", "test": "test"}
-            files = {split: options[key] for split, key in splits.items() if options.get(key)}
-            columns = (options.get(key) for key in ("inputs", "labels", "objective"))
-            task = find_task(options["task"], self.origin.modality, data_root(self.data), files, *columns)
+            table = {key: options.get(key) for key in TABLE_OPTIONS}
+            task = find_task(options["task"], MODALITIES[self.origin.modality], data_root(self.data), **table)
         except UserError as error:
             raise UserError(f"Expert '{name}': {error}") from error
         # An expert finds its own tables again by their paths, so those count too.
@@ -128,9 +129,8 @@ class Planner:
         """The step that makes a trial's final model."""
         places: dict[str, Any] = {"base": self.origin.source.pinned, "experts": self.experts}
         command = "gmerge" if "gmerge" in stages else "merge"
-        wanted = {"gmerge": "molecule", "align": "text"}
-        for stage in stages.keys() & wanted.keys():
-            require(self.origin.modality == wanted[stage], f"{stage} is for {wanted[stage]} models.")
+        for stage in stages:
+            MODALITIES[self.origin.modality].require_command(stage, self.origin)
         options = self._checked(command, (self.merge_defaults if command == "merge" else {}) | stages[command])
         reads = command == "gmerge" or ("method" in options and build_method(options["method"]).needs != "no data")
         inputs = [self._base_hash, self._identities, self._row_hashes(options) if reads else None]
@@ -159,12 +159,12 @@ class Planner:
         chosen = [named_values(options.get(key), key, list(self.experts)) for key in ("tasks", "classes", "files")]
         question = json.dumps([options["split"], chosen])
         if self._reused and question not in self._scorable:
-            exams = prepare_exams(self._reused, data_root(self.data), options["split"], None, *chosen)
-            require(exams or self.training, NOTHING_TO_SCORE)
+            sets = read_evaluation_sets(self._reused, data_root(self.data), options["split"], None, *chosen)
+            require(sets or self.training, NOTHING_TO_SCORE)
             self._scorable.add(question)
 
     def _checked(self, command: str, options: Mapping[str, Any]) -> dict[str, Any]:
-        function = getattr(lightning_merge, command)
+        function = STEP_COMMANDS[command]
         require(
             command != "align" or "data" not in options, "For texts from the training splits, give align 'texts: true'."
         )
@@ -201,8 +201,8 @@ class Planner:
         return self._hashes[path]
 
     def _task_hashes(self, task: str) -> list[str]:
-        known = built_in_name(task)
-        return [self._hash(path) for path in built_in_files(known, data_root(self.data))] if known else []
+        known = find_built_in(task)
+        return [self._hash(path) for path in known.files(data_root(self.data))] if known else []
 
     def _row_hashes(self, options: Mapping[str, Any], built_in: bool = True) -> dict[str, Any]:
         """The contents of the tables that a command reads."""
@@ -222,7 +222,7 @@ class Planner:
         source: Step | None = None,
     ) -> Step:
         """`places` say where the inputs are, which does not change the result."""
-        parameters = inspect.signature(getattr(lightning_merge, command)).parameters
+        parameters = inspect.signature(STEP_COMMANDS[command]).parameters
         defaults = {key: each.default for key, each in parameters.items() if key not in _SET_BY_STUDY}
         settings = {**defaults, **options, "files": None}
         if command == "merge":

@@ -10,7 +10,7 @@ from lightning_merge.ownership import foreign_files
 from lightning_merge.reporting import note, progress
 from lightning_merge.storage import read_record, write_record
 from lightning_merge.studies.step import JOB_FILE, LOG_FILE, MODEL, RESULT_FILE, Step
-from lightning_merge.studies.worker import Worker
+from lightning_merge.studies.worker import run_in_process
 
 _LOG_TAIL = 4000
 
@@ -19,7 +19,6 @@ class Runner:
     def __init__(self, logs: Path, inputs: Sequence[Path]) -> None:
         self.logs, self.inputs = logs, inputs
         self.errors: dict[Step, str] = {}  # of this run: the next one tries again
-        self.worker = Worker()
         self._results: dict[Step, dict[str, Any]] = {}
 
     def result(self, step: Step) -> dict[str, Any] | None:
@@ -71,7 +70,7 @@ class Runner:
             bar.update(0)
 
         log.unlink(missing_ok=True)
-        status = self.worker.run(step.folder, show_progress)
+        status = run_in_process(step.folder, show_progress)
         self._results.pop(step, None)
         if status == 0 and self.is_ready(step):
             note(f"{name} took {time.perf_counter() - started:.0f} s.")

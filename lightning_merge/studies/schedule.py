@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lightning_merge.errors import UserError
 from lightning_merge.reporting import note, print_table
 from lightning_merge.studies.runner import Runner
-from lightning_merge.studies.selection import Candidate, leader, reported
+from lightning_merge.studies.selection import Candidate, best_on_selection, reported
 from lightning_merge.studies.step import Step
 
 
@@ -20,7 +20,7 @@ class Schedule:
 
     @property
     def choice(self) -> Candidate | None:
-        return leader(self.runner, [each for name in self.choose for each in self.rows[name]])
+        return best_on_selection(self.runner, [each for name in self.choose for each in self.rows[name]])
 
     def kept(self) -> set[Step]:
         """The models that outlive the study. Of the recommended row, that is the first seed's."""
@@ -47,15 +47,12 @@ class Schedule:
 
     def run(self, names: Sequence[str]) -> None:
         runner = self.runner
-        try:
-            runner.run_all("Experts", self.experts.values(), set)
-            for name, step in self.experts.items():
-                if step in runner.errors:
-                    raise UserError(f"Expert '{name}' failed: {runner.errors[step]} The finished experts are kept.")
-            runner.run_all("Merging and scoring", self._first_round(names), self._wanted)
-            runner.run_all("Selected settings", self._second_round(names), self._wanted)
-        finally:
-            runner.worker.close()
+        runner.run_all("Experts", self.experts.values(), set)
+        for name, step in self.experts.items():
+            if step in runner.errors:
+                raise UserError(f"Expert '{name}' failed: {runner.errors[step]} The finished experts are kept.")
+        runner.run_all("Merging and scoring", self._first_round(names), self._wanted)
+        runner.run_all("Selected settings", self._second_round(names), self._wanted)
         every = [step for row in self.rows.values() for each in row for model in each.models for step in model.chain]
         runner.delete_models(every, self.kept())
 

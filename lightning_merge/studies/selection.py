@@ -23,7 +23,7 @@ class Candidate:
     selections: list[Step]  # empty where it takes part in no choice
 
 
-def plan_row(planner: Planner, row: Row, competes: bool, selection_examples: int | None) -> list[Candidate]:
+def plan_row(planner: Planner, row: Row, is_compared: bool, selection_examples: int | None) -> list[Candidate]:
     def plan(variant: Variant) -> Candidate:
         candidate = Candidate(row, variant.point, [], [], [])
         label = f"{row.name}, {describe_point(variant.point)}" if variant.point else row.name
@@ -32,7 +32,7 @@ def plan_row(planner: Planner, row: Row, competes: bool, selection_examples: int
             model = planner.model_for(name, stages)
             candidate.models.append(model)
             candidate.tests.append(planner.evaluation(name, model, stages["evaluate"], "test"))
-            if competes or row.select:
+            if is_compared or row.select:
                 size = {"max_examples": selection_examples} if selection_examples else {}
                 candidate.selections.append(planner.evaluation(name, model, stages["evaluate"] | size, "selection"))
         return candidate
@@ -43,7 +43,7 @@ def plan_row(planner: Planner, row: Row, competes: bool, selection_examples: int
         raise UserError(f"Row '{row.name}': {error}") from error
 
 
-def leader(runner: Runner, candidates: Sequence[Candidate]) -> Candidate | None:
+def best_on_selection(runner: Runner, candidates: Sequence[Candidate]) -> Candidate | None:
     """The highest mean normalized score on the selection split so far. The first wins a tie."""
     scores = {}
     for candidate in candidates:
@@ -58,5 +58,5 @@ def reported(runner: Runner, candidates: Sequence[Candidate]) -> list[Candidate]
     """Those of one row's candidates that get a test score."""
     if not candidates[0].row.select:
         return list(candidates)
-    best = leader(runner, candidates)
+    best = best_on_selection(runner, candidates)
     return [best] if best else []

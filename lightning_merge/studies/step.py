@@ -4,7 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_merge.commands.align import align
+from lightning_merge.commands.evaluate import evaluate
+from lightning_merge.commands.finetune import finetune
+from lightning_merge.commands.gmerge import gmerge
+from lightning_merge.commands.merge import merge
+
 MODEL, JOB_FILE, RESULT_FILE, LOG_FILE = "model", "job.json", "result.json", "log.txt"
+STEP_COMMANDS: dict[str, Any] = {
+    "finetune": finetune,
+    "merge": merge,
+    "gmerge": gmerge,
+    "align": align,
+    "evaluate": evaluate,
+}
 
 
 @dataclass(eq=False)

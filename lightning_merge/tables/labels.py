@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-from lightning_merge.errors import UserError
+from lightning_merge.errors import UserError, warn
 from lightning_merge.tables.table import Table
 
 Cells = Sequence[tuple[int, str]]  # (line, text)
@@ -63,6 +63,12 @@ def is_signed(cells: Cells) -> bool:
 
 def is_unlabelled(cell: str) -> bool:
     return class_key(cell) in ("", "-1")
+
+
+def warn_of_minus_ones(table: Table, columns: Sequence[Cells]) -> None:
+    ignored = sum(class_key(cell) == "-1" for column in columns if not is_signed(column) for _, cell in column)
+    if ignored:
+        warn(f"{table.path} has {ignored} labels of -1, which means unlabelled. If -1 is a class, rename it.")
 
 
 def _refuse(table: Table, column: str, line: int, cell: str, problem: str) -> UserError:

@@ -1,12 +1,10 @@
 """The table formats that name each row's fields. Each yields (line, fields), or (line, why it cannot be read)."""
 
 import json
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import IO, Any
 
-if TYPE_CHECKING:
-    from lightning_merge.tables.table import Table
-
+Opener = Callable[[str], IO[Any]]  # takes a mode
 Records = Iterator[tuple[int, dict[str, Any] | str]]
 
 
@@ -20,9 +18,9 @@ class _TypedFloat(float):
         return self._text
 
 
-def json_records(table: "Table") -> Records:
+def json_records(open_file: Opener) -> Records:
     """One object on each line, or a file that is one array of objects."""
-    with table.open() as handle:
+    with open_file("rt") as handle:
         is_array = handle.read(4096).lstrip().startswith("[")
         handle.seek(0)
         records = json.load(handle, parse_float=_TypedFloat) if is_array else map(_parse_line, handle)
@@ -40,18 +38,18 @@ def _parse_line(line: str) -> Any:
         return error
 
 
-def parquet_records(table: "Table") -> Records:
+def parquet_records(open_file: Opener) -> Records:
     from pyarrow.parquet import ParquetFile
 
-    with table.open("rb") as handle:
+    with open_file("rb") as handle:
         batches = ParquetFile(handle).iter_batches(4096)
         yield from enumerate((record for batch in batches for record in batch.to_pylist()), start=1)
 
 
-def smiles_lines(table: "Table", smiles_column: str) -> Records:
+def smiles_lines(open_file: Opener, smiles_column: str) -> Records:
     """A SMILES and then a name on each line, or the columns of a header that starts with 'smiles'."""
     names = [smiles_column, "name"]
-    with table.open() as handle:
+    with open_file("rt") as handle:
         lines = ((number, line.strip()) for number, line in enumerate(handle, start=1))
         for index, (number, line) in enumerate(each for each in lines if each[1] and not each[1].startswith("#")):
             separator = "\t" if "\t" in line else None
@@ -62,10 +60,10 @@ def smiles_lines(table: "Table", smiles_column: str) -> Records:
                 yield number, dict(zip(names, line.split(separator, len(names) - 1), strict=False))
 
 
-def sdf_records(table: "Table", smiles_column: str) -> Records:
+def sdf_records(open_file: Opener, smiles_column: str) -> Records:
     from rdkit import Chem, rdBase
 
-    with table.open("rb") as handle, rdBase.BlockLogs():
+    with open_file("rb") as handle, rdBase.BlockLogs():
         for number, molecule in enumerate(Chem.ForwardSDMolSupplier(handle), start=1):
             if molecule is None:
                 yield number, "RDKit cannot read this record"

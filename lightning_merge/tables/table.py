@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from lightning_merge.errors import UserError, first_line, require, unknown
+from lightning_merge.tables import records
 
 MAX_CELL_CHARACTERS = 10_000_000
 DELIMITED = (".csv", ".tsv", ".txt", ".tab")
@@ -202,12 +203,10 @@ class Table:
 
     def _records(self, smiles_column: str) -> Iterable[tuple[int, dict[str, Any] | str]]:
         """Rows of the formats that name their fields. A string stands for a row that cannot be read."""
-        from lightning_merge.tables import records
-
         if self.format in (".smi", ".sdf"):
             reader = records.smiles_lines if self.format == ".smi" else records.sdf_records
-            return reader(self, smiles_column)
-        return records.parquet_records(self) if self.format == ".parquet" else records.json_records(self)
+            return reader(self.open, smiles_column)
+        return records.parquet_records(self.open) if self.format == ".parquet" else records.json_records(self.open)
 
     def _record_columns(self, wanted: Sequence[str]) -> list[str]:
         self._smiles_column = wanted[0] if wanted else "smiles"

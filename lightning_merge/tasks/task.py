@@ -1,91 +1,131 @@
-"""A task: its columns, its head, its loss and its metric."""
+"""The base class of the kinds of task that can be trained, scored and predicted."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, Literal
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import ClassVar, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from lightning_merge.errors import UserError
+from lightning_merge.checkpoints.task_record import TableRecord, TaskRecord
+from lightning_merge.tables.columns import read_columns
+from lightning_merge.tables.labels import Cells
+from lightning_merge.tables.table import Table
+from lightning_merge.tasks.kind import Kind
+from lightning_merge.tasks.metrics import Metric
+from lightning_merge.tasks.rows import Rows
 
-Split = Literal["train", "selection", "test"]
-Objective = Literal["classes", "binary", "number"]  # one of several classes; a yes or no per label; a value per label
+
+class Score(NamedTuple):
+    value: float  # NaN if no label can be scored
+    left_out: tuple[str, ...] = ()  # labels with fewer than two different values
 
 
 @dataclass(frozen=True)
-class Task:
-    name: str
-    modality: Literal["text", "molecule"]
-    inputs: tuple[str, ...]
-    labels: tuple[str, ...]
-    objective: Objective
-    metric: str
+class Task(Kind):
+    """A task with labels. Unless a kind says otherwise, its head has one output for each label column."""
+
+    labels: tuple[str, ...] = ()
+    metric: str = ""  # a key of `metrics`, by default the first
     classes: tuple[str, ...] = ()  # in the order of the head's outputs
     dataset: str | None = None  # a built-in task's name
-    files: dict[str, dict[str, str]] = field(default_factory=dict)  # a user's tables: split → path and hash
+    files: dict[str, TableRecord] = field(default_factory=dict)  # a user's tables, by split
     max_length: int | None = None
-    # A head for numbers predicts (value − mean) / spread, per label.
+    # A head for numbers is trained to predict (value − mean) / spread, for each label.
     mean: tuple[float, ...] = ()
     spread: tuple[float, ...] = ()
 
-    @property
-    def outputs(self) -> int:
-        return len(self.classes) if self.objective == "classes" else len(self.labels)
+    metrics: ClassVar[dict[str, Metric]]
+    problem_type: ClassVar[str] = "regression"  # what transformers' config calls it
 
-    def scaled_to(self, targets: Tensor) -> Task:
-        """Numbers such as prices are far from what a new head can reach, so it learns them standardised."""
-        if self.objective != "number" or self.dataset == "stsb":  # 0 to 5 trains well, and every peer leaves it so
-            return self
-        mean = targets.nanmean(0).nan_to_num()
-        spread = (targets - mean).square().nanmean(0).sqrt().nan_to_num()
-        return replace(self, mean=tuple(mean.tolist()), spread=tuple(torch.where(spread > 0, spread, 1).tolist()))
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "metric", self.metric or next(iter(self.metrics)))
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The mean loss over the targets that are not NaN."""
-        if self.objective == "classes":
-            return functional.cross_entropy(outputs, targets[:, 0].long())
-        known = ~targets.isnan()
-        targets = targets.nan_to_num()
-        if self.objective == "binary":
-            losses = functional.binary_cross_entropy_with_logits(outputs.float(), targets, reduction="none")
-        else:
-            losses = ((self.values(outputs) - targets) / targets.new_tensor(self.spread or 1.0)).square()
-        return (losses * known).sum() / known.sum().clamp(min=1)
+    @abstractmethod
+    def parse_labels(self, table: Table, column: str, cells: Cells) -> list[float]:
+        """One label column as numbers, with NaN for a row that has no label."""
 
+    @abstractmethod
+    def label_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The loss of each target, (rows, labels)."""
+
+    @abstractmethod
     def values(self, outputs: Tensor) -> Tensor:
         """What the head's outputs mean: probabilities, or numbers in the labels' units."""
-        if self.objective == "classes":
-            return outputs.softmax(-1)
-        if self.objective == "binary":
-            return torch.sigmoid(outputs)
-        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))  # float16 ends at 65,504
-        return outputs * outputs.new_tensor(self.spread or 1.0) + outputs.new_tensor(self.mean or 0.0)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self.labels
+
+    @property
+    def outputs(self) -> int:
+        return len(self.output_names)
+
+    def defined_by(self, table: Table, columns: Sequence[Cells]) -> Self:
+        """The task with what it takes from the label columns of its training table, such as its classes."""
+        return self
+
+    def scaled_to(self, targets: Tensor) -> Self:
+        """The task with what it takes from the targets that it is about to train on."""
+        return self
+
+    def read_rows(self, table: Table) -> Rows:
+        """The rows of a table whose wanted columns are the task's inputs and then its labels."""
+        # Files without quoting, such as GLUE's own, have a few lines that were broken in two.
+        inputs, columns = read_columns(table, len(self.inputs), skip_broken=not table.quoted)
+        targets = [self.parse_labels(table, name, cells) for name, cells in zip(self.labels, columns, strict=True)]
+        return Rows(inputs, torch.tensor(targets).T.contiguous()) if targets else Rows.unlabelled(inputs)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The mean over the targets that are not NaN."""
+        known = ~targets.isnan()
+        return (self.label_losses(outputs, targets.nan_to_num()) * known).sum() / known.sum().clamp(min=1)
+
+    def score(self, outputs: Tensor, targets: Tensor) -> Score:
+        """The metric in percent, as a mean over the labels."""
+        scores, left_out = [], []
+        for label, column, truth in zip(self.labels, self.scored_values(outputs).T, targets.T, strict=True):
+            known = ~truth.isnan()
+            if len(truth[known].unique()) < 2:
+                left_out.append(label)
+            else:
+                scores.append(100 * float(self.metrics[self.metric](column[known], truth[known])))
+        return Score(fmean(scores) if scores else math.nan, tuple(left_out))
+
+    def scored_values(self, outputs: Tensor) -> Tensor:
+        return self.values(outputs)
+
+    def entropy(self, outputs: Tensor) -> Tensor | None:
+        """The mean entropy of the predictions, which AdaMerging minimises. None for a kind that has none."""
+        return None
+
+    def order_in(self, head: "Task", classes: Sequence[str] | None) -> list[int]:
+        """For each of this task's outputs, its place among those of a head from elsewhere."""
+        return list(range(self.outputs))
+
+    def agreement(self, ours: Sequence[Tensor], experts: Sequence[Tensor]) -> float:
+        """The correlation, as a mean over the outputs."""
+        pairs = torch.stack([torch.cat(list(ours)).T, torch.cat(list(experts)).T], dim=1)
+        return fmean(float(pair.corrcoef()[0, 1].nan_to_num()) for pair in pairs)
 
     @property
     def answer_columns(self) -> tuple[str, ...]:
-        single = self.modality == "text" and (self.objective == "classes" or len(self.labels) == 1)
-        return ("prediction",) if single else self.labels
+        column = self.modality.answer_column
+        return (column,) if column and len(self.labels) == 1 else self.labels
 
-    def answer(self, values: list[float]) -> str | float | dict[str, float]:
-        """One row of `values`, as a user wants it."""
-        if self.objective == "classes":
-            return self.classes[values.index(max(values))]
-        return values[0] if self.answer_columns != self.labels else dict(zip(self.labels, values, strict=True))
+    def answer_cells(self, values: list[float]) -> Sequence[str | float]:
+        """One row of `values` as a cell for each of `answer_columns`."""
+        return values
 
-    def to_record(self) -> dict[str, Any]:
-        return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()}
+    def answer(self, values: list[float]) -> str | float | dict[str, str | float]:
+        """One row of `values`, as `predict` gives it in Python."""
+        cells = self.answer_cells(values)
+        is_single = self.modality.answer_column and len(cells) == 1
+        return cells[0] if is_single else dict(zip(self.labels, cells, strict=True))
 
-    @classmethod
-    def from_record(cls, record: Mapping[str, Any], origin: object) -> Task:
-        known = {each.name for each in fields(cls)}
-        values = {
-            key: tuple(value) if isinstance(value, list) else value for key, value in record.items() if key in known
-        }
-        try:
-            return cls(**values)  # type: ignore[arg-type]
-        except TypeError as error:
-            raise UserError(f"The task.json of {origin} is incomplete: {error}. Restore or delete it.") from error
+    def to_record(self) -> TaskRecord:
+        record = {**vars(self), "modality": self.modality.name, "objective": self.objective}
+        return cast(TaskRecord, {key: list(each) if isinstance(each, tuple) else each for key, each in record.items()})

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lightning_merge.checkpoints.checkpoint import Checkpoint
+from lightning_merge.defaults import INFERENCE_BATCH
 from lightning_merge.errors import require, warn
 from lightning_merge.methods.with_data import TrainedMethod
 from lightning_merge.models.task_router import TaskRouter
@@ -17,7 +18,7 @@ from lightning_merge.serving.model import MultiTaskModel
 from lightning_merge.store.merged import MergedFolder
 from lightning_merge.store.residuals import ROUTER_FILE
 from lightning_merge.store.rewriting import copy_with
-from lightning_merge.tasks.examples import INFERENCE_BATCH, Examples
+from lightning_merge.tasks.examples import Examples
 from lightning_merge.training.batches import Batch
 from lightning_merge.training.every_task import EveryTaskModule
 
@@ -57,7 +58,10 @@ class AdaMergingModule(TrainedMergeModule):
         experts: Mapping[str, Checkpoint],
         names: list[str],
     ) -> None:
-        classifiers = {task: each for task, each in examples.items() if model.definition(task).objective != "number"}
+        tasks = {task: model.definition(task) for task in examples}
+        classifiers = {
+            name: examples[name] for name, task in tasks.items() if task.entropy(torch.zeros(1, task.outputs))
+        }
         require(classifiers, "adamerging minimises the entropy of class predictions, and no expert is a classifier.")
         for task in examples.keys() - classifiers.keys():
             warn(
@@ -91,15 +95,12 @@ class AdaMergingModule(TrainedMergeModule):
             weight[: len(origin)] = origin + torch.tensordot(coefficients.to(origin.device), vectors, 1)
         return weights
 
-    def _entropy(self, task: str, batch: Batch) -> Tensor:
-        logits = self.model.outputs(task, batch.inputs)
-        if self.model.definition(task).objective == "binary":
-            return functional.binary_cross_entropy_with_logits(logits, logits.sigmoid())
-        return functional.cross_entropy(logits, logits.softmax(1))
-
     def training_step(self, batch: Mapping[str, Batch], batch_idx: int) -> Tensor:
         weights = self._set_weights()
-        entropy = torch.stack([self._entropy(task, each) for task, each in batch.items()]).sum()
+        entropies: Any = [
+            self.model.definition(task).entropy(self.model.outputs(task, each.inputs)) for task, each in batch.items()
+        ]
+        entropy = torch.stack(entropies).sum()
         self.log("train/entropy", entropy, batch_size=self.batch_size)
         # A coefficient's gradient is its tensor's gradient along that task vector.
         gradients = torch.autograd.grad(entropy, weights, materialize_grads=True)
@@ -124,7 +125,7 @@ class MultiTaskModule(TrainedMergeModule):
     ) -> None:
         super().__init__(model, examples, method, targets)
         self.trained = model.train()
-        self.lr = method.lr or (1e-3 if model.definition(model.tasks[0]).modality == "molecule" else 2e-5)
+        self.lr = method.lr or model.modality.lr
 
     def training_step(self, batch: Mapping[str, Batch], batch_idx: int) -> Tensor:
         losses = {}

@@ -16,7 +16,11 @@ from lightning_merge.ownership import OutputKind
 from lightning_merge.serving.opening import serve_merged
 from lightning_merge.settings import named_values
 from lightning_merge.store.merged import MergedFolder, write_description
-from lightning_merge.tasks.catalog import data_root, load_splits, only_labelled, read_file, unlabelled_inputs
+from lightning_merge.tasks.catalog import (
+    data_root,
+    labelled_rows,
+    unlabelled_inputs,
+)
 from lightning_merge.tasks.rows import Rows
 from lightning_merge.trained_merges.modules import (
     AdaMergingModule,
@@ -24,10 +28,9 @@ from lightning_merge.trained_merges.modules import (
     TrainedMergeModule,
     TwinRouterModule,
 )
-from lightning_merge.training.run import TrainingRun, graph_accelerator
+from lightning_merge.training.run import TrainingRun
 
 _ROUTER_EXAMPLES = 512
-_CHECKPOINT_EVERY = 100
 
 
 def merge_with_data(
@@ -45,7 +48,7 @@ def merge_with_data(
         first = MergeRun(base, experts, Path(scratch) / "coarse", method, first_stage=True, **options)
         plan = first.plan
         given, root = named_values(files, "files", list(plan.experts)), data_root(data)
-        inputs = [*files_of([plan.base, *plan.experts.values()]), *given.values()]
+        inputs: list[str | Path] = [*files_of([plan.base, *plan.experts.values()]), *given.values()]
         folder = OutputFolder(out, OutputKind.MERGED, options["overwrite"], inputs)
         first.run_alone()
         coarse = MergedFolder(first.folder.path, options["trust_remote_code"])
@@ -57,10 +60,9 @@ def merge_with_data(
                 require(
                     expert.task, f"Expert '{task}' has no task.json to say what its labels are. Train it with finetune."
                 )
-                found = only_labelled(read_file(definition, given[task]), given[task]) if task in given else None
-                rows[task] = found or load_splits(definition, root, ["train"])["train"]
+                rows[task] = labelled_rows(definition, given.get(task), root, "train")
             else:
-                rows[task] = unlabelled_inputs(task, plan.base.modality, expert.task, given.get(task), root)
+                rows[task] = unlabelled_inputs(task, expert, given.get(task), root)
             most = _ROUTER_EXAMPLES if isinstance(method, Twin) else method.steps * method.batch_size
             rows[task] = rows[task].sample(most, 0)
         examples = {task: model.encode(task, each.inputs) for task, each in rows.items()}
@@ -74,15 +76,15 @@ def merge_with_data(
             module = TwinRouterModule(model, examples, method)
         else:
             module = MultiTaskModule(model, examples, method, {task: each.targets for task, each in rows.items()})
-        if plan.base.modality == "molecule" and hardware["accelerator"] == "auto":
-            hardware = {**hardware, "accelerator": graph_accelerator()}
+        hardware = {**hardware, "accelerator": model.modality.device(hardware["accelerator"])}
 
         def write(staged: Path) -> None:
             found = module.write(coarse, staged)
-            record = {key: value for key, value in coarse.record.items() if key != "unfinished"}
+            record = coarse.record.copy()
+            del record["unfinished"]
             # The coarse merge's interference does not describe the trained weights.
             write_description(staged, {**record, "diagnostics": {"interference": {}, **found}})
 
-        identity = {key: coarse.record[key] for key in ("base", "experts", "config")}
+        identity = {key: value for key, value in coarse.record.items() if key in ("base", "experts", "config")}
         identity["rows"] = [each.fingerprint() for each in rows.values()]
-        TrainingRun(folder, None, max_epochs=1, **hardware).fit(module, None, identity, write, 0, _CHECKPOINT_EVERY)
+        TrainingRun(folder, None, max_epochs=1, **hardware).fit(module, None, identity, write, seed=0)

@@ -1,13 +1,16 @@
-"""Batches for training and for selecting a checkpoint."""
+"""Shares batches among ranks, and gathers their outputs."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pytorch_lightning import LightningDataModule, Trainer
+import torch
+from pytorch_lightning import Trainer
 from torch import Tensor
 
-from lightning_merge.tasks.examples import INFERENCE_BATCH, Examples
+from lightning_merge.defaults import INFERENCE_BATCH
+from lightning_merge.tasks.examples import Examples
+from lightning_merge.training.ranks import Ranks
 
 
 class Batch(NamedTuple):
@@ -50,24 +53,13 @@ def inference_steps(trainer: Trainer, examples: Examples, batch_size: int = INFE
     return Steps(len(batches), lambda: (Batch(examples.batch(indices), None, tuple(indices)) for indices in batches))
 
 
-class ExpertDataModule(LightningDataModule):
-    """Training and selection examples of one task, text or molecules, each with its targets."""
+Outputs = tuple[Sequence[int], Tensor]  # a batch's rows, and the head's outputs for them
 
-    def __init__(
-        self, train: tuple[Examples, Tensor], selection: tuple[Examples, Tensor], batch_size: int, seed: int
-    ) -> None:
-        super().__init__()
-        self.train, self.selection, self.batch_size, self.seed = train, selection, batch_size, seed
 
-    def train_dataloader(self) -> Steps:
-        assert self.trainer is not None
-        examples, targets = self.train
-        return epoch_steps(
-            self.trainer,
-            lambda epoch: examples.training_batches(self.batch_size, [self.seed, epoch]),
-            lambda indices: Batch(examples.batch(indices), targets[indices], tuple(indices)),
-        )
-
-    def val_dataloader(self) -> Steps:
-        assert self.trainer is not None
-        return inference_steps(self.trainer, self.selection[0])
+def gather_outputs(ranks: Ranks, own: Iterable[Outputs], count: int) -> Tensor:
+    """All ranks' outputs in the rows' order. A row that two ranks computed counts once; one that none did is NaN."""
+    pieces = [piece for share in ranks.on_all(lambda: list(own)) for piece in share]
+    outputs = torch.full((count, pieces[0][1].shape[1]), torch.nan)
+    for indices, values in pieces:
+        outputs[list(indices)] = values.float()
+    return outputs

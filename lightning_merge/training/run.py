@@ -10,6 +10,7 @@ import xxhash
 from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.loggers import TensorBoardLogger
 
+from lightning_merge import defaults
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.reporting import note, progress
 from lightning_merge.storage import writing
@@ -19,24 +20,14 @@ from lightning_merge.training.ranks import Ranks
 RESUME_FILE = "last.ckpt"
 
 
-def default_precision(settings: Mapping[str, Any] | None) -> str:
-    if (settings or {}).get("accelerator", "auto") in ("auto", "gpu", "cuda") and torch.cuda.is_available():
-        return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
-    return "32-true"
-
-
-def graph_accelerator() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"  # MPS has no sparse CSR kernels
-
-
 class TrainingRun:
     """Trains into a staging folder, which the same command finds again if this one is killed."""
 
-    def __init__(self, folder: OutputFolder, settings: Mapping[str, Any] | None, **defaults: Any) -> None:
+    def __init__(self, folder: OutputFolder, settings: Mapping[str, Any] | None, **trainer_defaults: Any) -> None:
         self.folder, self.settings = folder, dict(settings or {})
         self.model_folder = folder.staging / "model"
         if "max_steps" in self.settings:
-            defaults["max_epochs"] = -1
+            trainer_defaults["max_epochs"] = -1
         self.trainer = build_trainer(
             self.settings,
             logger=TensorBoardLogger(self.model_folder, name="logs", version="", default_hp_metric=False),
@@ -47,7 +38,7 @@ class TrainingRun:
             enable_progress_bar=False,
             num_sanity_val_steps=0,
             log_every_n_steps=10,
-            **defaults,
+            **trainer_defaults,
         )
 
     def fit(
@@ -57,7 +48,7 @@ class TrainingRun:
         identity: Mapping[str, Any],
         write: Callable[[Path], None],
         seed: int,
-        checkpoint_every: int,
+        checkpoint_every: int = defaults.CHECKPOINT_EVERY,
     ) -> None:
         """Trains, then has rank zero `write` the result. Only a run with the same `identity` is continued."""
         trainer = self.trainer

@@ -14,20 +14,21 @@ from sklearn import metrics
 from lightning_merge import UserError
 from lightning_merge.checkpoints import pretrained
 from lightning_merge.checkpoints.opening import open_checkpoint
-from lightning_merge.commands.pretrain import _training_molecules
+from lightning_merge.experts.pretraining import training_molecules
 from lightning_merge.models.gnn import Encoder
-from lightning_merge.tasks.catalog import built_in_task, load_splits
-from lightning_merge.tasks.metrics import score
+from lightning_merge.tasks.catalog import BUILT_IN, load_splits, score
+from lightning_merge.tasks.dataset import Dataset
+from lightning_merge.tasks.kinds.binary import Binary
 from lightning_merge.tasks.molecules import datasets
 from lightning_merge.tasks.molecules import examples as molecules
 from lightning_merge.tasks.molecules.featurise import featurise
-from lightning_merge.tasks.own_tables import define_task, read_own_table
-from lightning_merge.tasks.task import Task
+from lightning_merge.tasks.molecules.modality import MOLECULES
+from lightning_merge.tasks.own_tasks import define_task
 from tests import tiny
 from tests.molecules.conftest import SMILES
 
 SPLITS = ["train", "selection", "test"]
-BINARY = Task("t", "molecule", ("smiles",), ("a", "b", "c"), "binary", "roc_auc")
+BINARY = Binary("t", MOLECULES, ("smiles",), ("a", "b", "c"))
 
 
 def test_the_feature_mapping():
@@ -82,7 +83,7 @@ def test_csv_smi_and_sdf_give_the_same_rows():
             writer.write(molecule)
     Path("t.sdf.gz").write_bytes(gzip.compress(Path("t.sdf").read_bytes()))
     for file in ("t.csv", "t.smi", "t.sdf", "t.sdf.gz"):
-        read = read_own_table(define_task("t", "molecule", {"train": file}, ["smiles"], ["active"], None), file)
+        read = Dataset().read(define_task("t", MOLECULES, {"train": file}, ["smiles"], ["active"], None), file)
         assert read.inputs == [(smiles,) for smiles, _ in rows]
         np.testing.assert_equal(read.targets[:, 0].numpy(), [1, np.nan, 0])
 
@@ -109,17 +110,17 @@ def test_moleculenet_downloads_once_and_pretraining_avoids_held_out_molecules(se
     file = tiny.write_csv(
         folder / "BBBP.csv", ["num", "p_np", "smiles"], [(n, n % 2, each) for n, each in enumerate(SMILES)]
     )
-    task = built_in_task("bbbp", None)
+    task = BUILT_IN["bbbp"].task(None)
     Path(file).unlink()
     splits = load_splits(task, None, SPLITS)
     assert sum(map(len, splits.values())) == len(SMILES)
     respelled = Chem.MolToSmiles(Chem.MolFromSmiles(splits["test"].inputs[0][0]), rootedAtAtom=4)
-    chosen = _training_molecules(
+    chosen = training_molecules(
         ["bbbp"], tiny.write_csv("own.csv", ["smiles"], [[respelled], ["CCCCCBr"]]), ["smiles"], None
     )
-    assert set(chosen) - {each for (each,) in splits["train"].inputs} == {"CCCCCBr"}
+    assert set(chosen.inputs) - set(splits["train"].inputs) == {("CCCCCBr",)}
     with pytest.raises(UserError, match=r"Offline, put bace\.csv in ROOT/moleculenet"):
-        built_in_task("bace", None)
+        BUILT_IN["bace"].task(None)
 
 
 def test_ogb_downloads_and_uses_its_own_split_and_evaluator(server, monkeypatch):
@@ -131,7 +132,7 @@ def test_ogb_downloads_and_uses_its_own_split_and_evaluator(server, monkeypatch)
         Path("esol", name).parent.mkdir(parents=True, exist_ok=True)
         Path("esol", f"{name}.csv.gz").write_bytes(gzip.compress(content.encode()))
     shutil.make_archive(folder / "esol", "zip", ".", "esol")
-    task = built_in_task("ogbg-molesol", None)
+    task = BUILT_IN["ogbg-molesol"].task(None)
     test = load_splits(task, None, SPLITS)["test"]
     assert test.inputs == [("CC",), ("CCC",)]
     assert score(task, test.targets + 2, test.targets).value == pytest.approx(2)
@@ -155,10 +156,10 @@ def test_pretrained_encoders_download_and_are_checked(server, monkeypatch):
 @pytest.mark.parametrize(("name", "sizes"), [("bbbp", [1631, 204, 204]), ("bace", [1210, 151, 152])])
 def test_real_splits_have_ogbs_sizes(name, sizes, real_data):
     for each in (name, f"ogbg-mol{name}"):
-        assert list(map(len, load_splits(built_in_task(each, real_data), real_data, SPLITS).values())) == sizes
+        assert list(map(len, load_splits(BUILT_IN[each].task(real_data), real_data, SPLITS).values())) == sizes
 
 
 @pytest.mark.data
 def test_real_label_columns(real_data):
     counts = {"tox21": 12, "toxcast": 617, "sider": 27, "clintox": 2, "bbbp": 1, "bace": 1, "hiv": 1, "muv": 17}
-    assert {name: built_in_task(name, real_data).outputs for name in counts} == counts
+    assert {name: BUILT_IN[name].task(real_data).outputs for name in counts} == counts

@@ -9,10 +9,12 @@ from sklearn.linear_model import Ridge
 
 from lightning_merge import UserError, align, evaluate, export, load, merge
 from lightning_merge.alignment.balance import even_out, steer
-from lightning_merge.alignment.refit import Readout
-from lightning_merge.alignment.targets import probes_for
+from lightning_merge.alignment.probes import probes_for
+from lightning_merge.alignment.refit import StateMap
 from lightning_merge.checkpoints.opening import open_checkpoint
-from lightning_merge.tasks.examples import Tokens
+from lightning_merge.tasks.kinds.number import Number
+from lightning_merge.tasks.text.modality import TEXT
+from lightning_merge.tasks.text.tokens import Tokens
 from tests import tiny
 from tests.merging.test_lora import adapter
 from tests.text.conftest import sentences
@@ -32,7 +34,7 @@ def test_the_refit_is_ridge_regression_toward_the_identity(bias):
     alpha = 0.3 * float((states - bias * states.mean(0)).square().sum()) / 6
     change = Ridge(alpha, fit_intercept=bias).fit(states, wanted - states).predict(fresh)
     expected = layer(fresh + torch.from_numpy(change).float())
-    readout = Readout.fit(states, wanted, 0.3, bias)
+    readout = StateMap.fit(states, wanted, 0.3, bias)
     torch.testing.assert_close(layer(readout(fresh)), expected, atol=1e-4, rtol=1e-4)
     readout.fold_into(layer)
     torch.testing.assert_close(layer(fresh), expected, atol=1e-4, rtol=1e-4)
@@ -47,9 +49,7 @@ def test_probes_use_the_tokens_and_segments_that_moved(bert, pairs):
         model.embeddings.word_embeddings.weight[[2, 5, 6]] += 0.1 * torch.tensor([[9], [2], [1]])
         model.embeddings.token_type_embeddings.weight[: 1 + pairs] += 0.1
     expert = open_checkpoint(tiny.save(model, "expert"))
-    probes, _ = probes_for(
-        open_checkpoint(bert["base"]), expert, "SequenceClassification", tiny.tokenizer(), 200, 16, 0
-    )
+    probes, _ = probes_for(open_checkpoint(bert["base"]), expert, Number("task", TEXT), tiny.tokenizer(), 200, 16, 0)
     counts = np.bincount(np.concatenate(probes.fields["input_ids"]))
     assert counts.nonzero()[0].tolist() == [2, 3, 5, 6] and counts[2:4].tolist() == [200, 200 * (1 + pairs)]
     assert 3 < counts[5] / counts[6] < 5 and probes.sizes.max() <= 16

@@ -7,8 +7,8 @@ from scipy import stats
 from sklearn import metrics
 
 from lightning_merge import InputWarning, UserError, evaluate, export, load, merge, predict
-from lightning_merge.tasks.metrics import score
-from lightning_merge.tasks.text.glue import glue_task
+from lightning_merge.tasks.catalog import score
+from lightning_merge.tasks.text.glue import GLUE
 from tests import tiny
 
 REFERENCE = {
@@ -23,7 +23,7 @@ REFERENCE = {
 @pytest.mark.parametrize("seed", range(4))
 def test_metrics_equal_scikit_learns_and_scipys(name, seed):
     generator = torch.Generator().manual_seed(seed)
-    task = glue_task(name)
+    task = GLUE[name].task()
     targets = torch.randint(2 if task.classes else 6, (50, 1), generator=generator).float()
     outputs = torch.randn(50, task.outputs, generator=generator).round(decimals=1)
     if task.classes and seed == 0:
@@ -41,7 +41,7 @@ def test_reported_scores_are_those_of_the_predictions_on_one_rank_and_two(merged
         expected = {}
         for key, model in (("score", merged), ("expert_score", experts[task])):
             rows = tiny.read_csv(predict(model, f"{glue}/glue/{task}/validation.tsv", "p.csv", task, overwrite=True))
-            parse = glue_task(task).classes.index if task != "stsb" else float
+            parse = GLUE[task].task().classes.index if task != "stsb" else float
             expected[key] = 100 * reference(
                 [float(row["label"]) for row in rows], [parse(row["prediction"]) for row in rows]
             )
@@ -96,7 +96,7 @@ def test_an_expert_from_elsewhere_with_its_own_label_order(experts, glue):
 
 
 def test_predict_keeps_every_row_in_order_and_as_text(experts, monkeypatch, capsys):
-    monkeypatch.setattr("lightning_merge.commands.predict._CHUNK_ROWS", 2)
+    monkeypatch.setattr("lightning_merge.evaluation.prediction._CHUNK_ROWS", 2)
     Path("in.csv").write_text(
         "id,Sentence,prediction\n-1,good cat the,\n=1+1,bad dog is,x\n3,,\n4,good,b,c\n@5," + "good " * 99 + ",\n"
     )

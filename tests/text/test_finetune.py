@@ -11,7 +11,7 @@ from transformers import pipeline
 
 from lightning_merge import UserError, evaluate, finetune, load
 from lightning_merge.checkpoints.opening import open_checkpoint
-from lightning_merge.tasks.examples import Tokens, length_limit
+from lightning_merge.tasks.text.tokens import Tokens, length_limit
 from tests import tiny
 from tests.text.conftest import QUICK, sentences
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from lightning_merge import InputWarning, UserError, evaluate, load, merge, predict, study
-from lightning_merge.tasks.task import Task
+from lightning_merge.tasks.kinds.number import Number
+from lightning_merge.tasks.text.modality import TEXT
 from tests import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*far from the base", "ignore:.*were cut to")
@@ -54,7 +55,7 @@ def test_inputs_that_are_not_text(experts):
 
 
 def test_large_labels_train_under_float16():
-    task = Task("price", "text", ("text",), ("price",), "number", "pearson_spearman", mean=(5e5,), spread=(2e5,))
+    task = Number("price", TEXT, ("text",), ("price",), mean=(5e5,), spread=(2e5,))
     outputs = torch.zeros(2, 1, dtype=torch.float16, requires_grad=True)
     task.loss(outputs, torch.tensor([[7e5], [1e5]])).backward()
     assert outputs.grad.flatten().tolist() == [-1, 2]

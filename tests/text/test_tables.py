@@ -12,8 +12,10 @@ from lightning_merge import InputWarning, UserError
 from lightning_merge.tables.labels import class_key, is_number
 from lightning_merge.tables.table import Table
 from lightning_merge.tasks.catalog import load_splits
-from lightning_merge.tasks.own_tables import define_task, read_own_table
-from lightning_merge.tasks.text.glue import GLUE, find_glue_file, glue_task, read_glue
+from lightning_merge.tasks.dataset import Dataset
+from lightning_merge.tasks.own_tasks import define_task
+from lightning_merge.tasks.text.glue import GLUE
+from lightning_merge.tasks.text.modality import TEXT
 from tests import tiny
 
 ROWS = [
@@ -27,8 +29,8 @@ ROWS = [
 
 
 def read(path, objective=None):
-    task = define_task("mine", "text", {"train": str(path)}, ["text"], ["my label"], objective)
-    rows = read_own_table(task, path)
+    task = define_task("mine", TEXT, {"train": str(path)}, ["text"], ["my label"], objective)
+    rows = Dataset().read(task, path)
     values = rows.targets[:, 0].tolist()
     labels = [None if math.isnan(value) else task.classes[int(value)] if task.classes else value for value in values]
     return list(zip((text for (text,) in rows.inputs), labels, strict=True))
@@ -114,7 +116,7 @@ def test_what_is_ambiguous_or_broken_is_named(content, message):
 
 def test_own_splits_are_disjoint_and_keep_repeats_together():
     rows = [(f"text {number % 150}", number % 2) for number in range(300)]
-    task = define_task("mine", "text", {"train": tiny.write_csv("t.csv", ["text", "y"], rows)}, ["text"], ["y"], None)
+    task = define_task("mine", TEXT, {"train": tiny.write_csv("t.csv", ["text", "y"], rows)}, ["text"], ["y"], None)
     splits = [set(rows.inputs) for rows in load_splits(task, None, ["train", "selection", "test"]).values()]
     assert [len(split) for split in splits] == [120, 15, 15]
     assert len(set.union(*splits)) == 150
@@ -127,16 +129,16 @@ def test_official_glue_files_keep_their_quotes():
     qqp = typed(
         'id\tqid1\tqid2\tquestion1\tquestion2\tis_duplicate\n0\t1\t2\t"Is ""it""?"\tb\t1\n1\t2\tbroken\n', "dev.tsv"
     )
-    assert read_glue(glue_task("qqp"), Path(qqp)).inputs == [('"Is ""it""?"', "b")]
-    cola = read_glue(glue_task("cola"), Path(typed('gj04\t1\t\t"Yes.\nab\t0\t*\tNo."\n', "dev.tsv")))
+    assert GLUE["qqp"].read(GLUE["qqp"].task(), Path(qqp)).inputs == [('"Is ""it""?"', "b")]
+    cola = GLUE["cola"].read(GLUE["cola"].task(), Path(typed('gj04\t1\t\t"Yes.\nab\t0\t*\tNo."\n', "dev.tsv")))
     assert (cola.inputs, cola.targets.tolist()) == ([('"Yes.',), ('No."',)], [[1], [0]])
 
 
 @pytest.mark.data
 @pytest.mark.parametrize("name", GLUE)
 def test_official_glue_files_give_the_hub_rows(name, real_data):
-    task = glue_task(name)
-    official = read_glue(task, find_glue_file(name, "validation", real_data / "glue-original"))
+    task = GLUE[name].task()
+    official = GLUE[name].read(task, GLUE[name].find_file("validation", real_data / "glue-original"))
     hub = load_splits(task, real_data, ["test"])["test"].first(len(official))
     assert len(official) == {"mnli": 11, "qqp": 1, "cola": 200}.get(name, 199)
     assert [[text.strip() for text in row] for row in official.inputs] == [
@@ -157,10 +159,10 @@ def test_glue_downloads_from_the_hub(server, monkeypatch, tmp_path):
     pyarrow.parquet.write_table(
         pyarrow.table({"premise": ["a", "b"], "hypothesis": ["c", "d"], "label": [2, -1], "idx": [0, 1]}), file
     )
-    rows = load_splits(glue_task("mnli"), None, ["test"])["test"]
+    rows = load_splits(GLUE["mnli"].task(), None, ["test"])["test"]
     assert (rows.inputs, rows.targets.tolist()) == ([("a", "c")], [[2]])
     with pytest.raises(UserError, match=r"Offline, put train\.tsv.*--data ROOT"):
-        load_splits(glue_task("rte"), None, ["test"])
+        load_splits(GLUE["rte"].task(), None, ["test"])
 
 
 def column(content, wanted="text", name="t.csv"):

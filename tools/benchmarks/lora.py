@@ -15,7 +15,7 @@ from lightning_merge.merging.plan import Treatment
 from lightning_merge.merging.run import MergeRun
 from lightning_merge.merging.worker import problems
 from lightning_merge.methods import build_method
-from lightning_merge.tasks.catalog import built_in_task, data_root, load_splits
+from lightning_merge.tasks.catalog import BUILT_IN, data_root, load_splits
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = {"sst2": "Mood of: {}", "cola": "Grammar of: {}"}
@@ -24,7 +24,7 @@ STEPS, BATCH = 20, 4
 
 def fine_tune(name: str, folder: Path) -> None:
     root = data_root(None)
-    task = built_in_task(name, root)
+    task = BUILT_IN[name].task(root)
     rows = load_splits(task, root, ["train"])["train"].sample(STEPS * BATCH, 0)
     tokenizer = AutoTokenizer.from_pretrained(BASE, padding_side="left")
     torch.manual_seed(0)

@@ -14,8 +14,7 @@ from lightning_merge.models.gnn import Encoder, Predictor
 from lightning_merge.models.twd import ITERATIONS, twd
 from lightning_merge.reporting import format_bytes, print_table
 from lightning_merge.storage import read_json
-from lightning_merge.tasks.catalog import built_in_task, data_root, load_splits
-from lightning_merge.tasks.molecules.datasets import read_molecule_set
+from lightning_merge.tasks.catalog import BUILT_IN, data_root, load_splits
 from lightning_merge.tasks.molecules.examples import Molecules
 from tests.molecules import reference
 
@@ -26,7 +25,7 @@ BATCHES = 10
 def tox21(batch_size: int) -> tuple[list, list]:
     """The same batches, as ours and as PyG's."""
     root = data_root(None)
-    smiles = [each for (each,) in load_splits(built_in_task("tox21", root), root, ["train"])["train"].inputs]
+    smiles = [each for (each,) in load_splits(BUILT_IN["tox21"].task(root), root, ["train"])["train"].inputs]
     molecules = Molecules.encode(smiles, cache=True)
     batches = molecules.training_batches(batch_size, [0])[:BATCHES]
     return [molecules.batch(each) for each in batches], [
@@ -103,7 +102,11 @@ def prediction() -> None:
     if "MODEL" not in os.environ:
         return print("Set MODEL to a G-Merging model's folder to time predict.")
     root = data_root(None)
-    smiles = [each for name in ("hiv", "muv") for (each,) in read_molecule_set(built_in_task(name, root), root).inputs]
+    smiles = [
+        each
+        for name in ("hiv", "muv")
+        for (each,) in BUILT_IN[name].training_rows(BUILT_IN[name].task(root), root).inputs
+    ]
     random.Random(0).shuffle(smiles)
     task = next(iter(read_json(Path(os.environ["MODEL"]) / "merge.json")["experts"]))
     rows = []

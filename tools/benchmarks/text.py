@@ -7,7 +7,7 @@ import transformers
 from pytorch_lightning import Callback
 
 from lightning_merge import finetune
-from lightning_merge.tasks.catalog import built_in_task, data_root, load_splits
+from lightning_merge.tasks.catalog import BUILT_IN, data_root, load_splits
 
 BASE = "sentence-transformers/all-MiniLM-L6-v2"
 TASK, BATCH, STEPS, MAX_LENGTH = "sst2", 32, 50, 128
@@ -29,7 +29,7 @@ class TheirClock(transformers.TrainerCallback):
 
 def against_trainer() -> None:
     root = data_root(None)
-    rows = load_splits(built_in_task(TASK, root), root, ["train"])["train"].sample(BATCH * STEPS, 0)
+    rows = load_splits(BUILT_IN[TASK].task(root), root, ["train"])["train"].sample(BATCH * STEPS, 0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)
     examples = [
         {**tokenizer(*inputs, truncation=True, max_length=MAX_LENGTH), "label": int(label)}

@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 
 from lightning_merge.checkpoints.hf.architecture import Architecture
+from lightning_merge.checkpoints.hf.classes import class_for
 from lightning_merge.errors import require
 from lightning_merge.storage import read_json
 
@@ -53,9 +54,9 @@ class AdapterConfig:
         auto_class = _AUTO_CLASSES[self.task_type]
         if auto_class in getattr(base.config, "auto_map", {}) and type(base.config) not in transformers.MODEL_MAPPING:
             return base.config.auto_map[auto_class].rpartition(".")[2]
-        found = getattr(transformers, auto_class)._model_mapping.get(type(base.config), None)
+        found = class_for(auto_class, base.config)
         require(found, f"{self._label} is a {self.task_type} adapter, and transformers has no such class for its base.")
-        return (found[0] if isinstance(found, tuple) else found).__name__
+        return found.__name__
 
     def scale(self, target: str, rank: int) -> float:
         patterns: Mapping[str, Any] = self._settings.get("alpha_pattern") or {}

@@ -17,6 +17,7 @@ from transformers.core_model_loading import Transpose, WeightConverter, rename_s
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pytorch_utils import Conv1D
 
+from lightning_merge.checkpoints.hf.classes import class_for
 from lightning_merge.checkpoints.hf.fused import FusedTensors
 from lightning_merge.checkpoints.roles import role_in
 from lightning_merge.errors import UserError, first_line, require
@@ -152,7 +153,7 @@ class Architecture:
             with torch.device("meta"):
                 model = cls(copy.deepcopy(config)) if cls else None
                 remote = trust_remote_code and "AutoModel" in getattr(config, "auto_map", {})
-                if model is None or remote or type(config) in AutoModel._model_mapping:
+                if model is None or remote or class_for("AutoModel", config):
                     backbone = AutoModel.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
                 else:
                     backbone = model.base_model

@@ -13,7 +13,6 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.hf.architecture import Architecture, Slot, model_class, read_config
 from lightning_merge.checkpoints.hf.model_config import StoredConfig
-from lightning_merge.checkpoints.layout import Layout
 from lightning_merge.checkpoints.side_files import (
     GENERATION_FILE,
     Files,
@@ -185,8 +184,3 @@ class TransformerCheckpoint(Checkpoint):
         own = sentence_files(self.source.folder)
         same_class = self.base is not None and self.base.architecture.class_name == self.architecture.class_name
         return own or (self.base.sentence_files() if self.base is not None and same_class else {})
-
-    def layout(self, experts: Mapping[str, Checkpoint]) -> Layout:
-        from lightning_merge.checkpoints.hf.transformer_layout import TransformerLayout
-
-        return TransformerLayout(self, experts)

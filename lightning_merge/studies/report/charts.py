@@ -53,7 +53,7 @@ def sweep(lines: Sequence[Line], split: str) -> Any:
     """The settings stand evenly spaced, in the grid's order."""
     figure, axes = new_figure(6.5, 3.2)
     for key, (name, colour) in _SERIES.items():
-        scores = [line.variant[split] for line in lines]
+        scores = [line.scores(split) for line in lines]
         spreads = [each["spread"][key] or 0 for each in scores]
         values = [_value(each, key) for each in scores]
         axes.errorbar(
@@ -70,7 +70,7 @@ def movement(lines: Sequence[Line]) -> Any:
     figure, axes = new_figure(8, max(3.4, 0.6 + 0.23 * len(lines)))
     points = []
     for index, line in enumerate(lines):
-        place = line.variant["model"]["weight_movement"], _value(line.test, "mean_normalized")
+        place = line.model["weight_movement"], _value(line.test, "mean_normalized")
         points.append(axes.scatter(*place, marker="os^DvPX"[index % 7], alpha=0.8))
     axes.set(xlabel="weight movement (standard deviation over tasks)", ylabel=f"mean {_KEPT}")
     axes.spines[["top", "right"]].set_visible(False)

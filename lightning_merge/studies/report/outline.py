@@ -1,8 +1,9 @@
 """What the report says, in order, before it is given a format."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from lightning_merge.studies.record import StudyRecord
 from lightning_merge.studies.report import charts
 from lightning_merge.studies.report.tables import (
     Line,
@@ -39,7 +40,7 @@ class Chart(NamedTuple):
 Block = Heading | Chart | Table | str
 
 
-def outline(results: Mapping[str, Any]) -> Iterator[Block]:
+def outline(results: StudyRecord) -> Iterator[Block]:
     yield f"{len(results['experts'])} experts of {results['base']}, merged with lightning_merge {results['version']}."
     yield from _recommendation(results)
     if (gaps := gap_table(results)).rows:
@@ -57,20 +58,20 @@ def outline(results: Mapping[str, Any]) -> Iterator[Block]:
         yield Table("Models kept in the study's folder", ["row", "folder"], kept, text_columns=2)
 
 
-def _recommendation(results: Mapping[str, Any]) -> Iterator[Block]:
-    lines = [line for line in all_lines(results, results["choose"]) if line.variant["selection"]]
+def _recommendation(results: StudyRecord) -> Iterator[Block]:
+    lines = [line for line in all_lines(results, results["choose"]) if line.scores("selection")]
     for best in (line for line in lines if line.variant["recommended"] and line.test):
         yield Heading("Which to ship")
         yield (
             f"{best.label} did best on the selection split. On the test split it keeps {number(best.test['mean_normalized'])}% "
             f"of the experts' scores, and {number(best.test['worst_normalized'])}% on its worst task. "
-            f"It needs {best.variant['model']['needs']}, and stores {best.variant['model']['stores']} per task."
+            f"It needs {best.model['needs']}, and stores {best.model['stores']} per task."
             + "".join(f" The model is in {path}." for path in best.variant["models"][:1])
         )
         yield selection_table("The candidates, on the selection split", lines, [line is best for line in lines])
 
 
-def _section(results: Mapping[str, Any], names: Sequence[str], drawn: set[str]) -> Iterator[Block]:
+def _section(results: StudyRecord, names: Sequence[str], drawn: set[str]) -> Iterator[Block]:
     """`drawn` remembers the figures of a single row, which appear once."""
     lines = tested_lines(results, names)
     if not lines:
@@ -78,24 +79,24 @@ def _section(results: Mapping[str, Any], names: Sequence[str], drawn: set[str]) 
     yield score_table(lines)
     if len({line.name for line in lines}) > 1 and len(lines) <= _MOST_BARS:
         yield Chart("What each merge kept, on the test split", charts.bars(lines))
-    moving = [line for line in lines if line.variant["model"]["weight_movement"] is not None]
+    moving = [line for line in lines if line.model["weight_movement"] is not None]
     if 1 < len(moving) <= _MOST_BARS:
         yield Chart("Weight movement against score", charts.movement(moving))
     for name in (name for name in names if name not in drawn):
         drawn.add(name)
         yield from _sweep(name, list(all_lines(results, [name])))
-    routed = next((line for line in lines if line.variant["model"]["router_weights"]), None)
+    routed = next((line for line in lines if line.model["router_weights"]), None)
     if routed and "/router" not in drawn:
         drawn.add("/router")
         yield Chart(
             "Mean router weights, on training molecules, for the first seed",
-            charts.router(routed.variant["model"]["router_weights"]),
+            charts.router(routed.model["router_weights"]),
         )
 
 
 def _sweep(name: str, lines: Sequence[Line]) -> Iterator[Block]:
     split = "selection" if lines[0].row["select"] else "test"
-    lines = [line for line in lines if line.variant[split]]
+    lines = [line for line in lines if line.scores(split)]
     if len(lines) > 1:
         yield Chart(f"{name}: the sweep, on the {split} split", charts.sweep(lines, split))
     if lines and split == "selection":

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lightning_merge.reporting import format_bytes
-from lightning_merge.studies.design import MEANS, describe_point
+from lightning_merge.studies.design import describe_point
+from lightning_merge.studies.record import MEANS, RowRecord, StudyRecord, VariantRecord
 from lightning_merge.tasks.metrics import LOWER_IS_BETTER
 
 
@@ -21,15 +22,27 @@ class Line(NamedTuple):
 
     label: str
     name: str
-    row: Mapping[str, Any]
-    variant: Mapping[str, Any]
+    row: RowRecord
+    variant: VariantRecord
+
+    def scores(self, split: str) -> Mapping[str, Any]:
+        """Empty, like the properties below, if the step that gives them has not run."""
+        return self.variant["test" if split == "test" else "selection"] or {}
 
     @property
-    def test(self) -> Any:
-        return self.variant["test"]
+    def test(self) -> Mapping[str, Any]:
+        return self.scores("test")
+
+    @property
+    def cost(self) -> Mapping[str, Any]:
+        return self.variant["cost"] or {}
+
+    @property
+    def model(self) -> Mapping[str, Any]:
+        return self.variant["model"] or {}
 
 
-def all_lines(results: Mapping[str, Any], names: Sequence[str] | None = None) -> Iterator[Line]:
+def all_lines(results: StudyRecord, names: Sequence[str] | None = None) -> Iterator[Line]:
     for name in results["rows"] if names is None else names:
         row = results["rows"][name]
         for variant in row["variants"]:
@@ -37,7 +50,7 @@ def all_lines(results: Mapping[str, Any], names: Sequence[str] | None = None) ->
             yield Line(label, name, row, variant)
 
 
-def tested_lines(results: Mapping[str, Any], names: Sequence[str] | None = None) -> list[Line]:
+def tested_lines(results: StudyRecord, names: Sequence[str] | None = None) -> list[Line]:
     return [line for line in all_lines(results, names) if line.test]
 
 
@@ -53,7 +66,7 @@ def _with_spread(scores: Mapping[str, Any], key: str) -> str:
 def score_table(lines: Sequence[Line]) -> Table:
     tasks = {name: each for line in lines for name, each in line.test["tasks"].items()}
     published = list(dict.fromkeys(key for line in lines for key in line.row["published"]))
-    moving = any(line.variant["model"]["weight_movement"] is not None for line in lines)
+    moving = any(line.model["weight_movement"] is not None for line in lines)
     header = ["", *tasks, "mean score", "mean kept", "worst kept", *["weight movement"] * moving]
     header += [f"published {key}" for key in published]
     experts = ["Experts", *(number(each["expert_score"]) for each in tasks.values())]
@@ -63,18 +76,18 @@ def score_table(lines: Sequence[Line]) -> Table:
     for line in lines:
         cells = [line.label, *(number(line.test["tasks"].get(name, {}).get("score")) for name in tasks)]
         cells += [_with_spread(line.test, key) for key in MEANS]
-        cells += [number(line.variant["model"]["weight_movement"], 4)] * moving
+        cells += [number(line.model["weight_movement"], 4)] * moving
         rows.append(cells + [str(line.row["published"].get(key, "")).replace("-", "−") for key in published])
     marked = next((index for index, line in enumerate(lines, 1) if line.variant["recommended"]), None)
     return Table("Scores on the test split", header, rows, marked=marked)
 
 
 def cost_table(lines: Sequence[Line]) -> Table:
-    on_gpu = any(line.variant["cost"]["gpu_memory"] for line in lines)
+    on_gpu = any(line.cost["gpu_memory"] for line in lines)
     header = ["", "needs", "seeds", "seconds", "processor seconds", "memory", *["GPU memory"] * on_gpu]
     rows = []
     for line in lines:
-        cost, model = line.variant["cost"], line.variant["model"]
+        cost, model = line.cost, line.model
         rows.append(
             [
                 line.label,
@@ -93,13 +106,13 @@ def cost_table(lines: Sequence[Line]) -> Table:
 
 def selection_table(caption: str, lines: Sequence[Line], chosen: Sequence[bool]) -> Table:
     rows = [
-        [line.label, *(_with_spread(line.variant["selection"], key) for key in ("mean_normalized", "worst_normalized"))]
+        [line.label, *(_with_spread(line.scores("selection"), key) for key in ("mean_normalized", "worst_normalized"))]
         for line in lines
     ]
     return Table(caption, ["", "mean kept", "worst kept"], rows, marked=chosen.index(True) if any(chosen) else None)
 
 
-def expert_table(results: Mapping[str, Any]) -> Table:
+def expert_table(results: StudyRecord) -> Table:
     tasks = {name: each for line in tested_lines(results) for name, each in line.test["tasks"].items()}
     rows = []
     for name, cost in results["experts"].items():
@@ -109,7 +122,7 @@ def expert_table(results: Mapping[str, Any]) -> Table:
     return Table("", ["task", "metric", "test rows", "score", "seconds", "processor seconds"], rows, text_columns=2)
 
 
-def gap_table(results: Mapping[str, Any]) -> Table:
+def gap_table(results: StudyRecord) -> Table:
     """What failed, or has not been run."""
     rows = [[line.label, line.variant["error"]] for line in all_lines(results) if line.variant["error"]]
     for name, row in results["rows"].items():

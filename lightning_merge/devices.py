@@ -1,10 +1,26 @@
-"""Keeps a caller's precision settings away from maths that needs float32."""
+"""Chooses a device, and the precision of the arithmetic on it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+
+def choose_device(requested: str = "auto", allow_mps: bool = True) -> str:
+    """Resolves 'auto' to cuda, mps or cpu. Any other request comes back as it is."""
+    if requested != "auto":
+        return requested
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if allow_mps and torch.backends.mps.is_available() else "cpu"
+
+
+def training_precision(accelerator: object) -> str:
+    """Lightning's name for mixed precision on a CUDA device, and for float32 elsewhere."""
+    if accelerator in ("auto", "gpu", "cuda") and choose_device() == "cuda":
+        return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+    return "32-true"
 
 
 @contextmanager

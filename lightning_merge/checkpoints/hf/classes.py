@@ -1,0 +1,11 @@
+"""Finds transformers' class for a head."""
+
+from typing import Any
+
+import transformers
+
+
+def class_for(auto_class: str, config: Any) -> Any:
+    """The class that, say, AutoModelForTokenClassification builds for a config. None if it has none."""
+    found = getattr(transformers, auto_class)._model_mapping.get(type(config), None)
+    return found[0] if isinstance(found, tuple) else found

@@ -1,0 +1,44 @@
+"""Defines a task from a user's own tables."""
+
+from collections.abc import Mapping, Sequence
+
+from lightning_merge.checkpoints.task_record import TableRecord
+from lightning_merge.errors import UserError, require
+from lightning_merge.reporting import note
+from lightning_merge.tables.columns import read_columns
+from lightning_merge.tables.labels import class_key, is_list, is_number
+from lightning_merge.tables.table import Table
+from lightning_merge.tasks.dataset import file_hash
+from lightning_merge.tasks.modality import Modality
+from lightning_merge.tasks.registry import task_kind
+from lightning_merge.tasks.task import Task
+
+
+def define_task(
+    name: str,
+    modality: Modality,
+    files: Mapping[str, str],
+    inputs: Sequence[str],
+    labels: Sequence[str],
+    objective: str | None,
+) -> Task:
+    """`files` has a table for train, and perhaps for selection and test."""
+    modality.check_columns(inputs, labels)
+    tables = {split: Table(path, [*inputs, *labels]) for split, path in files.items()}
+    table = tables["train"]
+    require(len(set(table.wanted)) == len(table.wanted), "A column is named twice in --inputs and --labels.")
+    _, columns = read_columns(table, len(inputs))
+    for label, column in zip(labels, columns, strict=True):
+        for line, cell in (each for each in column if is_list(each[1])):
+            raise UserError(
+                f"{table.path}, line {line}: '{label}' holds a list, {cell[:40]}, and finetune takes one label a row."
+            )
+    # Only numbers decide. A stray word among measurements is a typo to report, not a sign that each value is a class.
+    numbers = {class_key(cell) for cell in {cell for column in columns for _, cell in column} if is_number(cell)}
+    kind = task_kind(modality.choose_objective(objective, numbers))
+    if objective is None:
+        note(f"Reading the labels with --objective {kind.objective}. Give another to change that.")
+    records = {
+        split: TableRecord(path=str(each.path.resolve()), sha256=file_hash(each.path)) for split, each in tables.items()
+    }
+    return kind(name, modality, tuple(inputs), tuple(labels), files=records).defined_by(table, columns)
