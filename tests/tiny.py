@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -117,6 +118,13 @@ def run(*arguments, status=0, command=COMMAND, env=None):
     )
     assert result.returncode == status, result.stderr
     return result
+
+
+def doc_example(page, containing):
+    """The one Python example on a page of the manual that holds this text."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    [example] = [block for block in blocks if containing in block]
+    return example
 
 
 def flags(inputs):

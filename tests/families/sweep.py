@@ -54,10 +54,15 @@ def building():
         raise Unbuildable(first_line(error)) from error
 
 
+def reopen(cls, folder):
+    """As an Auto class does: some families have a config class of their own, and another family's model class."""
+    return cls.from_pretrained(folder, config=transformers.AutoConfig.from_pretrained(folder), output_loading_info=True)
+
+
 def saved(model, folder, **options):
     """The model as from_pretrained gives it back, which must be all of it."""
     model.save_pretrained(folder, **options)
-    reopened, report = type(model).from_pretrained(folder, output_loading_info=True)
+    reopened, report = reopen(type(model), folder)
     assert not any(report.values()), f"from_pretrained reports {report}"
     return reopened
 
@@ -72,10 +77,11 @@ def _settings(config):
 
 def assert_is(expert, folder):
     """Returns whether outputs could be compared too."""
-    merged, report = type(expert).from_pretrained(folder, output_loading_info=True)
+    merged, report = reopen(type(expert), folder)
     assert not any(report.values()), report
     torch.testing.assert_close(merged.state_dict(), expert.state_dict(), rtol=1e-5, atol=2e-5)
-    assert _settings(merged.config.to_dict()) == _settings(expert.config.to_dict()), "the configs differ"
+    ours, theirs = (_settings(each.config.to_dict()) for each in (merged, expert))
+    assert ours == theirs, f"the configs differ in {[key for key in ours | theirs if ours.get(key) != theirs.get(key)]}"
     expected = outputs(expert)
     if expected is not None:
         torch.testing.assert_close(outputs(merged), expected, rtol=0, atol=1e-3 * float(expected.abs().max()))
@@ -120,6 +126,7 @@ def check_lora(base):
             parameter.data += 1e-2 * torch.randn_like(parameter) * parameter.requires_grad
         model.save_pretrained("adapter", save_embedding_layers=False)
         expert = saved(model.merge_and_unload(), "unloaded")
+        expert.config = reopen(type(base), "base")[0].config  # an adapter has no config, and peft edits its copy's
     return assert_merge_is(expert, {"expert": "adapter"})
 
 

@@ -5,7 +5,7 @@ import pytest
 from tests.families import sweep
 
 SAMPLE = {
-    "bert roberta modernbert deberta-v2 gpt2 llama gemma2 phi3 t5 bart whisper": {"lora", "other tie"},
+    "bert mobilebert roberta modernbert deberta-v2 gpt2 llama gemma2 phi3 t5 bart whisper": {"lora", "other tie"},
     "mixtral qwen3_moe deepseek_v3 llava qwen2_vl gemma3": {"fused", "lora", "other tie"},
     "gpt_oss llama4_text qwen3_vl_moe": {"lora", "other tie"},
     "vit resnet convnext clip": {"lora"},

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from html.parser import HTMLParser
 from pathlib import Path
@@ -220,6 +221,15 @@ def test_mistakes_are_refused_before_any_work(config, change, message):
     with pytest.raises(UserError, match=message):
         study(**config | {"choose": None, "keep": None} | change, out="out")
     assert not Path("out").exists()
+
+
+def test_a_script_without_a_main_guard_runs_once(config):
+    options = {"base": config["base"], "experts": [config["experts"]["sst2"]], "data": config["data"]}
+    Path("script.py").write_text(
+        f"import lightning_merge\nprint('started')\nlightning_merge.study(**{options!r}, rows=['average'], out='out')"
+    )
+    assert tiny.run("script.py", command=[sys.executable]).stdout.count("started") == 1
+    assert not any("started" in log.read_text() for log in Path("out").glob("steps/*/log.txt"))
 
 
 def test_other_folders_and_running_studies_are_left_alone(config):

@@ -193,7 +193,7 @@ class LoraCheckpoint(TransformerCheckpoint):
         """Two stacks of matrices, whose product is the update in the stored orientation."""
         up, down = self.weights.read(update.up).float() * update.scale, self.weights.read(update.down).float()
         count = update.slices or 1
-        up, down = up.view(len(up), -1, count).permute(2, 0, 1), down.view(count, len(down) // count, -1)
+        up, down = up.flatten(1).unflatten(1, (-1, count)).permute(2, 0, 1), down.flatten(1).unflatten(0, (count, -1))
         return (down.mT, up.mT) if update.transposed else (up, down)
 
     def _change(self, update: _Update | None, shape: tuple[int, ...], rows: slice) -> Tensor:
