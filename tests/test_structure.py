@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from lightning_merge import UserError, load, merge
-from lightning_merge.tasks.registry import KINDS, MODALITIES
+from lightning_merge.tasks.kind import KINDS
+from lightning_merge.tasks.registry import MODALITIES
 from tests import tiny
 from tests.text.conftest import sentences
 

@@ -7,15 +7,17 @@ base: sentence-transformers/all-MiniLM-L6-v2
 finetune: {head_seed: 0, lr: 1.0e-4, max_length: 128, max_train_examples: 14000, trainer: {max_epochs: 1}}
 experts: {cola: {trainer: {max_epochs: 5}}, sst2: {}, mnli: {}, qqp: {}, stsb: {}}
 evaluate: {max_examples: 1000}
+# Each published method treats the tensors that are not linear weights as its authors do. WUDI and its variants leave them at
+# the base. ace, tsv and iso_c merge embeddings as matrices, and average norms and biases.
 rows:
-  wudi: {merge: {method: wudi}}
+  wudi: {merge: {method: wudi, others: base}}
   ace: {merge: {method: ace}}
-  swudi: {merge: {method: swudi}}
+  swudi: {merge: {method: swudi, others: base}}
   tsv: {merge: {method: tsv}}
   iso_c: {merge: {method: iso_c}}
   wudi_direct: {merge: {method: wudi_direct}}
   two_sided: {merge: {method: two_sided}}
-  wudi, own poolers: {merge: {method: wudi, own_poolers: true}}
+  wudi, own poolers: {merge: {method: wudi, others: base, own_poolers: true}}
   two_sided, own poolers: {merge: &best {method: two_sided, own_poolers: true}}
   Aligned with no data, one pooler: {merge: {method: two_sided}, align: {}}
   Aligned with no data: {merge: *best, align: {}}

@@ -34,8 +34,9 @@ rows:
   SAR graph: {merge: {method: {graph: sar}}, published: {movement: 0.0009, mean: 88.372}}
   Bounded at 0.01: {merge: {method: {weighting: bounded, epsilon: 0.01, strength: 0}}, published: {movement: 0.0044, mean: 88.459}}
   Bounded at 0.05: {merge: {method: {weighting: bounded, epsilon: 0.05, strength: 0}}, published: {movement: 0.0220, mean: 88.168}}
-# A row whose method has no name starts from this one.
-merge: {method: {name: adaptive_wudi}}
+# A row whose method has no name starts from this one. As in the papers, the WUDI rows merge only linear weights, and leave
+# embeddings, norms and biases at the base.
+merge: {method: {name: adaptive_wudi}, others: base}
 sections:
   "Table 5.1: baselines": [Weight average, Task arithmetic, Task arithmetic at 0.8, TIES, WUDI, WUDI with boosting]
   "Table 5.2: the Laplacian merge": [Laplacian, Task arithmetic, WUDI]

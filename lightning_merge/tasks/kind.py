@@ -32,7 +32,7 @@ class Kind(ABC):
     @classmethod
     def from_config(cls, name: str, modality: Modality, config: Any) -> Self | None:
         """The task that a model with this kind's `head` and no task.json has, or None if it is of another kind."""
-        return None
+        return cls(name, modality)
 
     def logits(self, output: Any) -> Tensor:
         """The head's raw outputs, from what the transformers model returns."""

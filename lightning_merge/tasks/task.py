@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import ClassVar, NamedTuple, Self, cast
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from lightning_merge.tables.labels import Cells
 from lightning_merge.tables.table import Table
 from lightning_merge.tasks.kind import Kind
 from lightning_merge.tasks.metrics import Metric
+from lightning_merge.tasks.modality import Modality
 from lightning_merge.tasks.rows import Rows
 
 
@@ -43,6 +44,10 @@ class Task(Kind):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "metric", self.metric or next(iter(self.metrics)))
+
+    @classmethod
+    def from_config(cls, name: str, modality: Modality, config: Any) -> Self | None:
+        return None  # several of these kinds share one head, so each must claim its own
 
     @abstractmethod
     def parse_labels(self, table: Table, column: str, cells: Cells) -> list[float]:

@@ -1,14 +1,13 @@
 """The span of a passage that answers a question. Such experts are merged and aligned, but trained elsewhere."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_merge.tasks.kind import Kind
 from lightning_merge.tasks.metrics import same_answers
-from lightning_merge.tasks.modality import Modality
 
 
 class Span(Kind):
@@ -16,10 +15,6 @@ class Span(Kind):
     head = "QuestionAnswering"
     per_token = True
     reads_pairs = True
-
-    @classmethod
-    def from_config(cls, name: str, modality: Modality, config: Any) -> Self:
-        return cls(name, modality)
 
     def logits(self, output: Any) -> Tensor:
         return torch.stack([output.start_logits, output.end_logits], dim=2)
