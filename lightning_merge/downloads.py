@@ -8,7 +8,7 @@ _TIMEOUT_SECONDS = 60
 
 
 def download(url: str, path: Path, advice: str, sha256: str | None = None) -> Path:
-    """`advice` completes the sentence 'Offline, …'."""
+    """Returns `path`, downloading it if it is missing. `advice` tells an offline user what to do instead."""
     import pooch
 
     files = pooch.create(path.parent, "", registry={path.name: sha256}, urls={path.name: url})

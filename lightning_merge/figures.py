@@ -13,7 +13,7 @@ def new_figure(width: float, height: float) -> tuple[Any, Any]:
 
 
 def literal(text: str) -> str:
-    """matplotlib reads $…$ as maths."""
+    """Escapes dollar signs, between which matplotlib would read maths."""
     return text.replace("$", r"\$")
 
 

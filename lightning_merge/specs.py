@@ -1,4 +1,4 @@
-"""What is known of a tensor without reading it."""
+"""A tensor's name, shape, dtype and role, which are known without reading it."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class TensorSpec:
 
     @property
     def block_rows(self) -> int:
-        """How many stored rows are small enough to hold at no cost."""
+        """How many stored rows make one block of about BLOCK_VALUES values."""
         return max(1, BLOCK_VALUES * self.rows // max(1, self.size))
 
     def row_blocks(self) -> Iterator[slice]:

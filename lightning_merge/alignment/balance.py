@@ -1,6 +1,6 @@
 """Edits probes until an expert gives each of its classes about equally often.
 
-Random words are nearly all one class to some experts, and a head that is refitted on them learns the wrong threshold.
+Some experts put nearly all random words in one class. A head that is refitted on such probes learns the wrong threshold.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The trained step: move the merged linear weights toward every expert at once."""
+"""Distillation: trains the merged linear weights so that each task's activations match its expert's."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

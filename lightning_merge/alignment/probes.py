@@ -92,7 +92,7 @@ def make_probes(
 
 
 def _template(tokenizer: Any, pair: bool) -> tuple[list[int | None], dict[str, list[int]]]:
-    """The tokenizer's frame: for each position, which segment goes there or None for a special token, and its fields."""
+    """How the tokenizer lays out an input: each position's segment (None for a special token), and its ids."""
     encoded = tokenizer(*["a"] * (1 + pair), return_attention_mask=False)
     places = encoded.sequence_ids()
     kept = [index for index, place in enumerate(places) if place is None or place not in places[:index]]

@@ -1,4 +1,4 @@
-"""From what a user types to checkpoints."""
+"""Opens the paths and Hub ids that a user gives as checkpoints."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

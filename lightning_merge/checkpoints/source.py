@@ -114,7 +114,7 @@ def _download(repository: str, subfolder: str, revision: str | None) -> Path:
 
 
 def _cached_snapshot(repository: str, prefix: str, revision: str | None) -> Path | None:
-    """What from_pretrained left in the cache is enough, though the client calls it incomplete."""
+    """Finds a model in the Hub's cache when offline. The files that from_pretrained fetched are enough for us."""
     from huggingface_hub import try_to_load_from_cache
 
     for name in (*ADAPTER_NAMES, *WEIGHT_NAMES):

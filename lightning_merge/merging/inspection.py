@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.devices import choose_device, full_precision
 from lightning_merge.merging.plan import MergePlan, Treatment
-from lightning_merge.merging.schedule import size_up
+from lightning_merge.merging.schedule import estimate_work
 from lightning_merge.merging.worker import problems
 from lightning_merge.methods.average import Average
 from lightning_merge.methods.iso_c import IsoC
@@ -60,7 +60,7 @@ def _measure(plan: MergePlan, sar_energy: float | None, neighbours: int, device:
         for name, expert in plan.experts.items():
             expert.scan(job.spec.name, f"Expert '{name}'")
         whole = sar_energy is not None and job.spec.role is Role.LINEAR
-        [(_, tasks)] = problems(plan, size_up(job, IsoC() if whole else TaskArithmetic(), count, None), device)
+        [(_, tasks)] = problems(plan, estimate_work(job, IsoC() if whole else TaskArithmetic(), count, None), device)
         own = task_gram(tasks).cpu().double()
         gram += own
         signs += _sign_counts(tasks)

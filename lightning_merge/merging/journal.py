@@ -1,4 +1,4 @@
-"""Work in progress: the half-written model, and a line for each finished tensor."""
+"""A merge's resumable state: the half-written model, and a journal with a line for each finished tensor."""
 
 import json
 import uuid

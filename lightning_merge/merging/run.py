@@ -1,4 +1,4 @@
-"""One merge from start to finish, as one rank sees it."""
+"""One merge from start to finish. Every rank runs this, on its share of the tensors."""
 
 import copy
 import json
@@ -19,7 +19,7 @@ from lightning_merge.errors import UserError, require
 from lightning_merge.merging.journal import Journal
 from lightning_merge.merging.output import MergeOutput, weight_writer
 from lightning_merge.merging.plan import MergePlan, Treatment
-from lightning_merge.merging.schedule import Work, assign, batch_by_shape, check_memory, size_up
+from lightning_merge.merging.schedule import Work, assign, batch_by_shape, check_memory, estimate_work
 from lightning_merge.merging.worker import Worker, problems
 from lightning_merge.methods import DEFAULT_METHOD, MethodChoice, build_method, describe_method
 from lightning_merge.methods.task_vectors import TaskVectors
@@ -70,7 +70,7 @@ class MergeRun:
             note(
                 "The tasks will share one pooler. --own_poolers stores one for each, which can keep much more of them."
             )
-        self.work = [size_up(job, self._method, len(opened), self._max_memory) for job in self.plan.jobs]
+        self.work = [estimate_work(job, self._method, len(opened), self._max_memory) for job in self.plan.jobs]
         check_memory(self.work, self._max_memory)
         config = {"method": describe_method(self._method), "others": others, "exclude": exclude, "dtype": dtype}
         self.config: ConfigRecord = json.loads(json.dumps(config, default=str)) | (
@@ -183,7 +183,7 @@ class MergeRun:
         self._output = None
 
     def abandon(self) -> None:
-        """Lets go of --out, and keeps the work so far."""
+        """Releases the lock on --out. Finished tensors stay in the staging folder, for the next run."""
         if self._output is not None:
             with suppress(OSError):  # a full disk has been reported already
                 self._output.monitor.close()

@@ -41,7 +41,7 @@ def method_for(job: Job, method: MergeMethod, others_scale: float = 1.0) -> Merg
     return TaskArithmetic(others_scale, "mean" if job.treatment is Treatment.MEAN else "sum")
 
 
-def size_up(job: Job, method: MergeMethod, experts: int, max_memory: int | None) -> Work:
+def estimate_work(job: Job, method: MergeMethod, experts: int, max_memory: int | None) -> Work:
     method = method_for(job, method)
     reads = 1 if job.treatment is Treatment.BASE and not job.left_out else experts + 2
     size = Size(experts, *job.shape)

@@ -47,8 +47,8 @@ def problems(plan: MergePlan, work: Work, device: torch.device) -> Iterator[Prob
         yield Problem(reader, tasks)
 
 
-class Findings:
-    """What merging one tensor showed, added up over its blocks. It becomes a line of the journal."""
+class TensorDiagnostics:
+    """One tensor's diagnostics, added up over its blocks of rows. They become its line in the journal."""
 
     def __init__(self, job: Job) -> None:
         self._entry: dict[str, Any] = {"key": job.key, "curves": {}}
@@ -118,17 +118,17 @@ class Worker:
 
     def _copy(self, work: Work) -> dict[str, Any]:
         job, start = work.job, time.perf_counter()
-        findings = Findings(job)
+        diagnostics = TensorDiagnostics(job)
         for _, tasks in problems(self.plan, work, self.device) if job.left_out else ():
             for block in tasks.blocks():
-                findings.add("moved", torch.linalg.vector_norm(block.stacked, dim=(1, 2)).square())
+                diagnostics.add("moved", torch.linalg.vector_norm(block.stacked, dim=(1, 2)).square())
         source = self.plan.experts[job.copied_from] if job.copied_from else self.plan.base
         common = replace(job.spec, shape=(self.plan.layout.merged_rows(job.spec.name), *job.spec.shape[1:]))
         checksum = self._write(job, (source.read(job.spec.name, rows) for rows in common.row_blocks()))
-        return findings.entry(checksum=checksum, seconds=time.perf_counter() - start)
+        return diagnostics.entry(checksum=checksum, seconds=time.perf_counter() - start)
 
     def _store(self, job: Job, solved: Solved, seconds: float) -> dict[str, Any]:
-        start, findings = time.perf_counter(), Findings(job)
+        start, diagnostics = time.perf_counter(), TensorDiagnostics(job)
         residual: ResidualWriter | None = None
 
         def blocks() -> Iterator[Tensor]:
@@ -138,7 +138,7 @@ class Worker:
                     tuple(merged.vector.shape) == problem.tasks.shape,
                     f"The method returned shape {tuple(merged.vector.shape)} for {job.key}, and must return {problem.tasks.shape}.",
                 )
-                findings.add_block(problem.tasks, merged)
+                diagnostics.add_block(problem.tasks, merged)
                 if merged.residuals or merged.constants:
                     residual = residual or ResidualWriter(
                         self.writer.folder, job.spec.name, job.shape[0], merged.residuals, merged.constants
@@ -146,10 +146,10 @@ class Worker:
                     residual.append(merged.residuals)
                 yield _weights(job, problem, merged)
 
-        checksum = self._write(job, _turned(job, blocks()) if job.matrix.transposed else blocks())
+        checksum = self._write(job, _transposed_blocks(job, blocks()) if job.matrix.transposed else blocks())
         if residual is not None:
             residual.finish()
-        entry = findings.entry(checksum=checksum, seconds=seconds + time.perf_counter() - start)
+        entry = diagnostics.entry(checksum=checksum, seconds=seconds + time.perf_counter() - start)
         return entry | ({"residual": job.spec.name} if residual else {})
 
     def _write(self, job: Job, blocks: Iterable[Tensor]) -> str:
@@ -167,7 +167,7 @@ def _weights(job: Job, problem: Problem, merged: Merged) -> Tensor:
     return origin.add_(merged.vector)
 
 
-def _turned(job: Job, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
+def _transposed_blocks(job: Job, blocks: Iterable[Tensor]) -> Iterator[Tensor]:
     """Blocks of rows are columns of a matrix that is stored as (in, out), so it is put together before it is written."""
     stored, filled = torch.empty(job.matrix.shape, dtype=job.spec.dtype), 0
     for block in blocks:

@@ -20,7 +20,7 @@ class Entry(NamedTuple):
 
 METHODS = {
     "two_sided": Entry(
-        "two_sided:TwoSided", "keeps each task's action from its own inputs to the outputs that it reads"
+        "two_sided:TwoSided", "matches each expert along its task vector's leading input and output directions"
     ),
     "wudi_direct": Entry("wudi_direct:WudiDirect", "WUDI's objective with a ridge, in one solve per matrix"),
     "wudi": Entry("wudi:Wudi", "WUDI: Adam steps that cancel each task's interference"),
@@ -43,7 +43,7 @@ DEFAULT_METHOD = "two_sided"
 
 
 def method_settings(choice: Any, default: str = DEFAULT_METHOD) -> dict[str, Any]:
-    """Every way to write a method down, as {"name": ..., setting: value}."""
+    """Normalises a name, a mapping or a class_path config to {"name": ..., setting: value}."""
     if isinstance(choice, str):
         return {"name": choice}
     require(isinstance(choice, Mapping), f"'{choice}' is not a method. Give a name, such as {DEFAULT_METHOD}.")

@@ -21,7 +21,7 @@ Solver = Callable[["TaskVectors"], "Merged"]
 
 @dataclass
 class Merged:
-    """A merged task vector, and what the method found on the way."""
+    """A merged task vector, with the method's diagnostics and anything that it stores for each task."""
 
     vector: Tensor
     # {tag: {step: value}} for TensorBoard. Curves add up over blocks of rows.
@@ -76,7 +76,7 @@ class MergeMethod(ABC):
         """Gathers whole-model statistics before any tensor is merged."""
 
     def solver(self, tasks: TaskVectors) -> Solver:
-        """Does the work that all rows of a tensor share, and returns what merges one block of them."""
+        """Does the work that all rows of a tensor share, and returns a function that merges one block of rows."""
         return self.merge
 
     def merge_batch(self, batch: Sequence[TaskVectors]) -> list[Merged]:

@@ -26,7 +26,7 @@ class Constraint:
 
     @cached_property
     def size(self) -> Tensor:
-        """‖τᵢ‖²."""
+        """‖τᵢ‖², the squared norm of the task vector."""
         return inner(self.matrix, self.matrix) if self.is_root else self.matrix.diagonal().sum()
 
     @cached_property
@@ -34,7 +34,7 @@ class Constraint:
         return self.importance * reciprocal(self.size)
 
     def apply(self, rows: Tensor) -> Tensor:
-        """rows·Aᵢ."""
+        """Multiplies `rows` by Aᵢ from the right."""
         if self.is_root:
             return (rows @ self.matrix.T).mul_(self.weight) @ self.matrix
         return (rows @ self.matrix).mul_(self.weight)
@@ -78,7 +78,7 @@ class Constraints:
 
     @property
     def rank(self) -> int:
-        """An upper bound on the rank of C. Below `width`, every constraint is a root."""
+        """An upper bound on the rank of C. If it is below `width`, every Aᵢ is held as a thin factor (a root)."""
         return sum(len(each.matrix) for each in self.each)
 
     @property
@@ -91,7 +91,7 @@ class Constraints:
         return torch.cat([each.matrix * each.weight.sqrt() for each in self.each])
 
     def curvature(self) -> Tensor:
-        """C, as a new matrix."""
+        """C = Σ Aᵢ, the quadratic term of the objective, as a new matrix."""
         total = torch.zeros(self.width, self.width, device=self.device)
         for each in self.each:
             if each.is_root:
@@ -101,7 +101,7 @@ class Constraints:
         return mirror(total)
 
     def start(self, block: TaskVectors) -> Tensor:
-        """τ₀."""
+        """τ₀, the merged task vector that the solve starts from."""
         return block.stacked.sum(0) if self.shares is None else torch.tensordot(self.shares, block.stacked, 1)
 
     def expand(self, block: TaskVectors) -> Expansion:
@@ -135,7 +135,7 @@ class ConstraintMethod(WeightedMethod):
         return self.solver(tasks)(tasks)
 
     def values_held(self, size: Size, block_rows: int) -> int:
-        """The constraints, C and its factor, and a block's working copies."""
+        """The peak holds the constraints, C and its Cholesky factor, and the working copies of one block of rows."""
         experts, rows, columns = size
         if _is_wide(rows, columns):
             return (experts + 1) * rows * columns + 2 * columns**2 + 9 * block_rows * columns

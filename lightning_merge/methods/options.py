@@ -1,4 +1,4 @@
-"""What can go before or after any method: DARE and Subspace Boosting."""
+"""Steps that wrap any method: DARE before it, and Subspace Boosting after it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -8,7 +8,7 @@ from lightning_merge.methods.task_vectors import TaskVectors
 
 @dataclass
 class Pretrained(MergeMethod):
-    """The base as it is, under the experts' heads: the floor that any merge should beat."""
+    """The unmerged base under the experts' heads. It is the baseline that any merge should beat."""
 
     by_rows = True
 

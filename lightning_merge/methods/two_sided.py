@@ -1,4 +1,4 @@
-"""A merge that constrains both what each task sends into a layer and what it reads from it.
+"""The default merge. It matches each expert along the leading input and output directions of its task vector.
 
 A task vector is a sum of gradients, so its right singular vectors span the task's inputs, and its left ones the outputs
 that its loss depends on. WUDI asks for the expert's whole output on those inputs, which several tasks cannot all have.
@@ -20,7 +20,7 @@ from lightning_merge.methods.wudi_direct import WudiDirect
 _MOST_JOINT_RANK = 1280  # the system's size grows with its square
 _POWER_STEPS = 2
 _STEPS = 15
-_FULL_STANDING = 0.5  # of the largest task vector's norm
+_FULL_PARTICIPATION = 0.5  # of the largest task vector's norm
 _FREE_FLOPS = 1e9  # a small system gets as many steps as this pays for
 
 
@@ -49,10 +49,10 @@ class TwoSided(WudiDirect):
         if tasks.experts == 1:
             return lambda block: Merged(block.stacked[0])
         constraints = Constraints(tasks)
-        standing = _standing(torch.stack([each.size for each in constraints.each]), tasks.generative)
-        weights = self.weights_for(tasks) * standing
+        participation = _participation(torch.stack([each.size for each in constraints.each]), tasks.generative)
+        weights = self.weights_for(tasks) * participation
         constraints.weigh(weights)
-        constraints.shares = standing * reciprocal(standing.sum())
+        constraints.shares = participation * reciprocal(participation.sum())
         rank = min(self._rank(Size(tasks.experts, *tasks.shape)), max(len(each.matrix) for each in constraints.each))
         right = torch.zeros(tasks.experts, rank, tasks.shape[1], device=tasks.device)  # Rᵢᵀ
         to_left = right.new_zeros(tasks.experts, rank, 1)  # turns (τᵢRᵢ)ᵀ into Lᵢᵀ
@@ -79,13 +79,13 @@ class TwoSided(WudiDirect):
             start, outputs = last if block.shape == tasks.shape else first_stage(block)
             vector = start.addmm((cores.mT @ (outputs.mT * to_left)).flatten(0, 1).T, right.flatten(0, 1))
             if tasks.generative:
-                vector += torch.tensordot((1 - standing) * self.weights_for(tasks).sign(), block.stacked, 1)
+                vector += torch.tensordot((1 - participation) * self.weights_for(tasks).sign(), block.stacked, 1)
             return Merged(vector, {"loss": losses} if block.first_row == tasks.first_row else {})
 
         return solve
 
     def _solve_cores(self, left_gram: Tensor, right_gram: Tensor, misses: Tensor) -> tuple[Tensor, dict[int, float]]:
-        """The cores, and the loss without and with them. `misses` holds each Lᵢᵀ(τᵢ − D)Rᵢ."""
+        """Returns the cores Mᵢ, and the loss before and after adding them. `misses` holds each residual Lᵢᵀ(τᵢ − D)Rᵢ."""
         experts, rank, _ = misses.shape
         lefts = left_gram.view(experts, rank, experts, rank).permute(0, 2, 1, 3).contiguous()  # (i, j): LᵢᵀLⱼ
         rights = right_gram.view(experts, rank, experts, rank).permute(2, 0, 1, 3).contiguous()  # (i, j): RⱼᵀRᵢ
@@ -117,7 +117,7 @@ class TwoSided(WudiDirect):
         )
 
 
-def _standing(sizes: Tensor, generative: bool) -> Tensor:
+def _participation(sizes: Tensor, generative: bool) -> Tensor:
     """How fully each expert takes part in the solve, from 0 to 1, given its ‖τᵢ‖². One that did not move takes no part.
 
     Under a shared language-model head, a light fine-tune would have the solve undo half of a heavy one, such as chat
@@ -125,7 +125,7 @@ def _standing(sizes: Tensor, generative: bool) -> Tensor:
     """
     if not generative:
         return (sizes > 0).float()
-    return (sizes * reciprocal(sizes.max()) / _FULL_STANDING**2).clamp(max=1).square()
+    return (sizes * reciprocal(sizes.max()) / _FULL_PARTICIPATION**2).clamp(max=1).square()
 
 
 def _leading_inputs(constraint: Constraint, rank: int) -> tuple[Tensor, Tensor]:

@@ -78,7 +78,7 @@ class Router:
         require(self.top_k is None or self.top_k > 0, f"The router's top_k must be at least 1, not {self.top_k}.")
 
     def weights(self, distances: Tensor) -> Tensor:
-        """(molecules, adapters) to the same."""
+        """Turns distances into mixing weights. Both are (molecules, adapters)."""
         if self.top_k is not None and self.top_k < distances.shape[1]:
             dropped = distances.argsort(dim=1, stable=True)[:, self.top_k :]
             distances = distances.scatter(1, dropped, torch.inf)

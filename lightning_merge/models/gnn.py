@@ -78,7 +78,7 @@ class GinLayer(_Convolution):
 
 
 def dropout(states: Tensor, rate: float) -> Tensor:
-    """On a CPU, drawing a number for each value costs a quarter of a training step. This draws one for eight."""
+    """Dropout that draws one random number for every eight values. On a CPU, torch's own takes a quarter of a training step."""
     threshold = rate * 256
     if states.device.type != "cpu" or threshold != int(threshold):
         return functional.dropout(states, rate)

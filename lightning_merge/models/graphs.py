@@ -83,7 +83,7 @@ class GraphBatch:
         return values.new_zeros(len(self.sizes), *values.shape[1:]).index_add_(0, self.molecule, values)
 
     def sum_edges(self, values: Tensor) -> Tensor:
-        """(problems, edges) to (problems, molecules)."""
+        """Reduces values on the edges, (problems, edges), to one for each molecule, (problems, molecules)."""
         return values.new_zeros(len(values), len(self.sizes)).index_add(1, self.molecule[self.row], values)
 
     def mean_pool(self, states: Tensor) -> Tensor:

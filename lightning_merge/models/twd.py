@@ -71,7 +71,7 @@ def twd(
 
 
 class _EdgeCosines(torch.autograd.Function):
-    """The norms go onto the edges: normalising the states under autograd costs more than the whole of Sinkhorn."""
+    """Divides each edge's dot product by the norms. Normalising the states under autograd would cost more than all of Sinkhorn."""
 
     @staticmethod
     def forward(context: Any, first: Tensor, second: Tensor, graphs: GraphBatch) -> Tensor:

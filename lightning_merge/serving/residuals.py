@@ -24,14 +24,16 @@ def attach_residuals(model: MultiTaskModel, merged: MergedFolder) -> None:
         f"{merged.path} has fused layers, which cannot be served. Export a task.",
     )
     if not merged.is_routed:
-        model.before_task = _Switch(model, merged, residuals)
+        model.before_task = _TaskSwitcher(model, merged, residuals)
     elif (merged.path / ROUTER_FILE).exists():
-        model.before_task = _Mixer(model, residuals, TaskRouter.from_state(load_file(merged.path / ROUTER_FILE)))
+        model.before_task = _ResidualMixer(
+            model, residuals, TaskRouter.from_state(load_file(merged.path / ROUTER_FILE))
+        )
     else:
         require(merged.record.get("unfinished"), f"{merged.path / ROUTER_FILE} is missing. Copy the model again.")
 
 
-class _Switch:
+class _TaskSwitcher:
     """EMR: rewrites the one backbone in place when the task changes."""
 
     def __init__(
@@ -52,7 +54,7 @@ class _Switch:
             self.current = task
 
 
-class _Mixer:
+class _ResidualMixer:
     """Twin-Merging: adds Σ wᵢ·upᵢ·downᵢ·x to each linear layer, with w from the router for each input."""
 
     def __init__(

@@ -65,7 +65,7 @@ class MergedFolder:
         return find_source(moved_to or _reference(self.record["experts"][task]))
 
     def open_expert(self, task: str, moved_to: str | None = None, base_moved_to: str | None = None) -> Checkpoint:
-        """The very expert that was merged."""
+        """Opens a task's expert, and checks by its hash that it is the one that was merged."""
         entry = self.record["experts"][task]
         needs_base = self.find_expert(task, moved_to).weights.name in ADAPTER_NAMES or entry.get("needs_base")
         return self._open_input(entry, moved_to, self.open_base(base_moved_to) if needs_base else None)

@@ -148,7 +148,7 @@ def _over_seeds(stages: Stages, seeds: Sequence[int]) -> list[Stages]:
 
 
 def read_sections(sections: Any, rows: Sequence[str]) -> list[SectionRecord]:
-    """Each has a title, a text and its rows' names. The rows that no section lists get one at the end."""
+    """The report's sections. Rows that no section lists go into a last one."""
     found: list[SectionRecord] = []
     for title, entry in mapping(sections, "sections").items():
         entry = {"rows": entry} if isinstance(entry, list) else mapping(entry, f"Section '{title}'")

@@ -53,7 +53,7 @@ def _describe(model: Path) -> dict[str, Any]:
 
 
 def _values_in(path: Path) -> int:
-    """Floating-point values only: a bit mask shows in the bytes."""
+    """Counts a file's floating-point values. A bit mask counts only toward the model's bytes."""
     with safe_open(path, "pt") as tensors:
         slices = map(tensors.get_slice, tensors.keys())
         return sum(torch.Size(each.get_shape()).numel() for each in slices if "F" in each.get_dtype())

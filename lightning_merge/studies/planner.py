@@ -221,7 +221,7 @@ class Planner:
         places: dict[str, Any],
         source: Step | None = None,
     ) -> Step:
-        """`places` say where the inputs are, which does not change the result."""
+        """A step, named by the hash of its settings and `inputs`. `places` are paths, which stay out of the hash."""
         parameters = inspect.signature(STEP_COMMANDS[command]).parameters
         defaults = {key: each.default for key, each in parameters.items() if key not in _SET_BY_STUDY}
         settings = {**defaults, **options, "files": None}

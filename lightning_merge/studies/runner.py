@@ -37,7 +37,7 @@ class Runner:
         return [] if self.is_ready(step) else [*(self.missing(step.source) if step.source else ()), step]
 
     def run_all(self, title: str, goals: Iterable[Step], wanted: Callable[[], set[Step]]) -> None:
-        """Goals that share a model run together. After each, only the models of `wanted` and of the next goal remain."""
+        """Runs the `goals` steps, grouped by the model that they read. After each, it deletes the models that are not `wanted`."""
         goals = [goal for goal in dict.fromkeys(goals) if not self.is_ready(goal)]
         steps = list(dict.fromkeys(step for goal in goals for step in goal.chain))
         place = {step: index for index, step in enumerate(steps)}

@@ -30,7 +30,7 @@ class Schedule:
         return models | set(self.choice.models[:1] if self.choice else ())
 
     def _wanted(self) -> set[Step]:
-        """Also the models of a sweep's leader, until they have their test scores."""
+        """The models not to delete yet: the kept ones, and each sweep's best so far until it has its test scores."""
         leaders = [each for row in self.rows.values() if row[0].row.select for each in reported(self.runner, row)]
         untested = [test for each in leaders for test in each.tests if not self.runner.is_ready(test)]
         return self.kept() | {test.source for test in untested if test.source}

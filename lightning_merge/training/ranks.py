@@ -1,4 +1,4 @@
-"""Steps that all ranks take together."""
+"""Collective operations over all ranks, which also share a UserError among them."""
 
 import atexit
 from collections.abc import Callable

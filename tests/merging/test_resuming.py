@@ -224,7 +224,7 @@ def test_the_next_tensor_is_prefetched(bert, monkeypatch):
 def test_roberta_base_balances_over_eight_ranks(name):
     shapes = [(768, 768)] * 48 + [(3072, 768), (768, 3072)] * 12
     jobs = [Job("", TensorSpec("", shape, torch.float32, Role.LINEAR), Treatment.METHOD, shape) for shape in shapes]
-    shards = schedule.assign([schedule.size_up(job, build_method(name), 5, None) for job in jobs], 8)
+    shards = schedule.assign([schedule.estimate_work(job, build_method(name), 5, None) for job in jobs], 8)
     assert sum(map(len, shards)) == 72 and schedule.imbalance(shards) < 0.1
 
 

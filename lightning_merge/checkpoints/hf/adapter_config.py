@@ -74,6 +74,6 @@ class AdapterConfig:
         return copied and not self._settings.get("ensure_weight_tying")
 
     @property
-    def turns_stacks(self) -> bool:
+    def transposes_stacks(self) -> bool:
         """Before 0.19, peft took every stack for (count, in, out)."""
         return tuple(map(int, re.findall(r"\d+", self._settings.get("peft_version") or "0")[:2])) >= (0, 19)

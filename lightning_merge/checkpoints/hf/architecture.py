@@ -1,4 +1,4 @@
-"""What a transformers class holds, read from an instance on the meta device."""
+"""The names, shapes and roles of a transformers class's tensors, read from an instance on the meta device."""
 
 import copy
 import re
@@ -60,7 +60,7 @@ def model_class(config: PreTrainedConfig, trust_remote_code: bool) -> type[PreTr
 
 @dataclass(frozen=True)
 class Slot:
-    """A place for a tensor in a model."""
+    """One tensor that a model class expects."""
 
     spec: TensorSpec
     key: str  # what save_pretrained calls it
@@ -227,12 +227,12 @@ class Architecture:
     def knows(self, key: str) -> bool:
         return self.find(key) is not None or self.is_stale(key) or self.fused.find(key) is not None
 
-    def may_be_turned(self, key: str) -> bool:
+    def may_be_transposed(self, key: str) -> bool:
         """Whether from_pretrained takes this stack with its last two axes either way round."""
         return self._own.is_transposed(key)
 
     def is_stale(self, key: str) -> bool:
-        """Whether from_pretrained drops this key without a word."""
+        """Whether from_pretrained silently ignores this key, as it does position_ids."""
         rebuilt = {name.rpartition(".")[2] for name, _ in self.model.named_buffers()}
         ignored = self.model._keys_to_ignore_on_load_unexpected
         return key.rpartition(".")[2] in {*rebuilt, "masked_bias"} - {"bias"} or _matches(ignored, key)
@@ -266,7 +266,7 @@ def _role(model: nn.Module, name: str, stored_axes: int) -> tuple[Role, bool]:
 
 
 def _stacks_inputs_first(module: nn.Module) -> bool:
-    """Whether a mixture's weights are (count, in, out). If it does not say, its first projection shows: that takes a state."""
+    """Whether a mixture's weights are (count, in, out). If the module does not say, see which axis has the hidden size."""
     if hasattr(module, "is_transposed"):
         return bool(module.is_transposed)
     first = next(value for value in module.parameters() if value.ndim == 3)

@@ -92,7 +92,7 @@ class LoraCheckpoint(TransformerCheckpoint):
             elif (name := self._find(_plain(key))) is not None:
                 self.keys[name] = key
             else:
-                raise self._stranger(key)
+                raise self._unknown_key(key)
         self._place_whole_tensors(slots)
         for key, factor in factors:
             down, up = (re.sub(r"(lora_(?:embedding_)?)[AB]\b", rf"\g<1>{side}", key) for side in "AB")
@@ -102,7 +102,7 @@ class LoraCheckpoint(TransformerCheckpoint):
             if key == down:
                 self._place_update(factor, down, up)
 
-    def _stranger(self, key: str) -> UserError:
+    def _unknown_key(self, key: str) -> UserError:
         return UserError(f"{self} holds {key}, which fits nothing in the base ({self.base}). Check --base.")
 
     def _place_whole_tensors(self, slots: Mapping[str, Slot]) -> None:
@@ -155,7 +155,7 @@ class LoraCheckpoint(TransformerCheckpoint):
         spellings = (target, *self.architecture.language_model_keys(target))
         fused = None if name else next(filter(None, map(self.architecture.fused.find, spellings)), None)
         if fused is None and name not in self.specs:
-            raise self._stranger(down)
+            raise self._unknown_key(down)
         spec = self.specs.get(name or "")
         shape = spec.shape if spec else self.architecture.fused.shapes[str(fused)]
         (joint_rank, *inputs), (outputs, *_) = (self.weights.tensors[key].shape for key in (down, up))
@@ -169,7 +169,7 @@ class LoraCheckpoint(TransformerCheckpoint):
         elif shape[1] != shape[2]:
             transposed = shape[1] == inputs[0]
         else:
-            transposed = not self.adapter.turns_stacks or self.architecture.says_transposed(factor["module"])
+            transposed = not self.adapter.transposes_stacks or self.architecture.says_transposed(factor["module"])
         slices = shape[0] if is_stack else None
         found = (*shape[:is_stack], *((*inputs, outputs) if transposed else (outputs, *inputs)))
         resized = spec is not None and spec.per_token and found[1:] == shape[1:]

@@ -86,7 +86,7 @@ def _patch(raw: Mapping[str, Any], before: Mapping[str, Any], after: Mapping[str
 
 
 def _set_dtype(raw: dict[str, Any], dtype: str, required: bool) -> None:
-    """Under whichever name the file uses."""
+    """Sets dtype or torch_dtype, whichever the file uses."""
     keys = [key for key in _DTYPE_KEYS if raw.get(key)] or (_DTYPE_KEYS if required else ())
     raw |= dict.fromkeys(keys, dtype)
     for key, value in raw.items():

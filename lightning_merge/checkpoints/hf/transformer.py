@@ -51,7 +51,7 @@ class TransformerCheckpoint(Checkpoint):
         self.needs_base = base is not None and self.stored_config is base.stored_config and not weights.description
         self.unplaced: list[str] = []  # stored weights that the class has no place for
         self._fused_keys: dict[str, str] = {}  # the name of a fused tensor in memory → its key on disk
-        self._turned: set[str] = set()  # stacks whose last two axes are stored the other way round
+        self._transposed_stacks: set[str] = set()  # stacks whose last two axes are stored the other way round
         self._place_tensors()
 
     def _find_config(self) -> PreTrainedConfig:
@@ -103,10 +103,10 @@ class TransformerCheckpoint(Checkpoint):
         if (
             expected.role is Role.STACK
             and self.weights.tensors[key].shape != shape
-            and self.architecture.may_be_turned(key)
+            and self.architecture.may_be_transposed(key)
         ):
             shape = (shape[0], shape[2], shape[1])
-            self._turned.add(name)
+            self._transposed_stacks.add(name)
         self._check_stored(key, shape, expected.dtype.is_floating_point and expected.role is not Role.BUFFER)
         self.keys[name] = key
 
@@ -125,7 +125,7 @@ class TransformerCheckpoint(Checkpoint):
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
         if name in self.keys:
             tensor = super().read(name, rows)
-            return tensor.mT.contiguous() if name in self._turned else tensor
+            return tensor.mT.contiguous() if name in self._transposed_stacks else tensor
         piece = self.architecture.fused.read(name, lambda fused, at: self.weights.read(self._fused_keys[fused], at))
         return piece[rows].clone(memory_format=torch.contiguous_format)
 

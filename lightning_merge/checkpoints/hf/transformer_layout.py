@@ -50,7 +50,7 @@ class TransformerLayout(Layout):
         )
         for task in experts:
             self.heads[task] = self._head_names(task)
-        self.sources = SideFileSources(base, self.experts, self.vocabulary.donor())
+        self.sources = SideFileSources(base, self.experts, self.vocabulary.tokenizer_source())
 
     def _check_fit(self, task: str) -> None:
         base, expert = self.base, self.experts[task]

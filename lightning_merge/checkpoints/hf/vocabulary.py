@@ -51,7 +51,7 @@ class Vocabulary:
             owners[: len(owned)] += 1
         return torch.where(owners > 0, total / owners.clamp(min=1), rows)
 
-    def donor(self) -> TransformerCheckpoint:
+    def tokenizer_source(self) -> TransformerCheckpoint:
         """The input whose tokenizer the merged model gets: the largest.
 
         Among equals, that is an expert's if it brings a chat template or all experts changed it alike, and else the base's.

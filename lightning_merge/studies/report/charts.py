@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_merge.figures import heat_map, literal, new_figure
-from lightning_merge.studies.report.tables import Line
+from lightning_merge.studies.report.tables import ResultLine
 
 _SERIES = {"mean_normalized": ("mean over tasks", "#1f6fb2"), "worst_normalized": ("worst task", "#e8a13a")}
 _KEPT = "% of the expert's score kept"
@@ -15,7 +15,7 @@ def _value(scores: Mapping[str, Any], key: str) -> float:
     return float("nan") if scores[key] is None else scores[key]
 
 
-def _label(line: Line) -> str:
+def _label(line: ResultLine) -> str:
     return literal(textwrap.fill(line.label, 42, max_lines=2))
 
 
@@ -28,7 +28,7 @@ def _tidy(figure: Any, axes: Any, grid: str) -> Any:
     return figure
 
 
-def bars(lines: Sequence[Line]) -> Any:
+def bars(lines: Sequence[ResultLine]) -> Any:
     figure, axes = new_figure(8, 1.0 + 0.45 * len(lines))
     for offset, (key, (name, colour)) in zip((-0.19, 0.19), _SERIES.items(), strict=True):
         spreads = [line.test["spread"][key] or 0 for line in lines]
@@ -49,7 +49,7 @@ def bars(lines: Sequence[Line]) -> Any:
     return _tidy(figure, axes, "x")
 
 
-def sweep(lines: Sequence[Line], split: str) -> Any:
+def sweep(lines: Sequence[ResultLine], split: str) -> Any:
     """The settings stand evenly spaced, in the grid's order."""
     figure, axes = new_figure(6.5, 3.2)
     for key, (name, colour) in _SERIES.items():
@@ -66,7 +66,7 @@ def sweep(lines: Sequence[Line], split: str) -> Any:
     return _tidy(figure, axes, "y")
 
 
-def movement(lines: Sequence[Line]) -> Any:
+def movement(lines: Sequence[ResultLine]) -> Any:
     figure, axes = new_figure(8, max(3.4, 0.6 + 0.23 * len(lines)))
     points = []
     for index, line in enumerate(lines):

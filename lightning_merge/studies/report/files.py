@@ -13,7 +13,7 @@ from lightning_merge.pages import render
 from lightning_merge.storage import staged_file
 from lightning_merge.studies.record import MEANS, StudyRecord
 from lightning_merge.studies.report.outline import Chart, outline
-from lightning_merge.studies.report.tables import Line, all_lines
+from lightning_merge.studies.report.tables import ResultLine, all_lines
 from lightning_merge.tables.writing import csv_writer
 
 _PAGE_DPI = 96
@@ -66,11 +66,11 @@ def _draw(chart: Chart, folder: Path, path: str) -> Picture:
     )
 
 
-def _splits(line: Line) -> list[str | None]:
+def _splits(line: ResultLine) -> list[str | None]:
     return [split for split in ("test", "selection") if line.scores(split)] or [None]
 
 
-def _flatten(line: Line, split: str | None, tasks: list[str]) -> dict[str, Any]:
+def _flatten(line: ResultLine, split: str | None, tasks: list[str]) -> dict[str, Any]:
     scores = line.scores(split) if split else {"seeds": [], "spread": {}, "tasks": {}}
     record: dict[str, Any] = {"row": line.name, "variant": line.label, "split": split, "seeds": len(scores["seeds"])}
     for key in MEANS:

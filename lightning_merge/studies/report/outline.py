@@ -1,4 +1,4 @@
-"""What the report says, in order, before it is given a format."""
+"""The report's headings, paragraphs, tables and charts in order, for the HTML and Markdown templates."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from lightning_merge.studies.record import StudyRecord
 from lightning_merge.studies.report import charts
 from lightning_merge.studies.report.tables import (
-    Line,
+    ResultLine,
     Table,
     all_lines,
     cost_table,
@@ -72,7 +72,7 @@ def _recommendation(results: StudyRecord) -> Iterator[Block]:
 
 
 def _section(results: StudyRecord, names: Sequence[str], drawn: set[str]) -> Iterator[Block]:
-    """`drawn` remembers the figures of a single row, which appear once."""
+    """One section's blocks. `drawn` has the rows whose own charts an earlier section has shown."""
     lines = tested_lines(results, names)
     if not lines:
         return
@@ -94,7 +94,7 @@ def _section(results: StudyRecord, names: Sequence[str], drawn: set[str]) -> Ite
         )
 
 
-def _sweep(name: str, lines: Sequence[Line]) -> Iterator[Block]:
+def _sweep(name: str, lines: Sequence[ResultLine]) -> Iterator[Block]:
     split = "selection" if lines[0].row["select"] else "test"
     lines = [line for line in lines if line.scores(split)]
     if len(lines) > 1:

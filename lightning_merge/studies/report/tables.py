@@ -17,8 +17,8 @@ class Table(NamedTuple):
     marked: int | None = None  # the row to stress
 
 
-class Line(NamedTuple):
-    """One variant of one row."""
+class ResultLine(NamedTuple):
+    """One line of a results table: a row of the study, at one point of its grid."""
 
     label: str
     name: str
@@ -42,15 +42,15 @@ class Line(NamedTuple):
         return self.variant["model"] or {}
 
 
-def all_lines(results: StudyRecord, names: Sequence[str] | None = None) -> Iterator[Line]:
+def all_lines(results: StudyRecord, names: Sequence[str] | None = None) -> Iterator[ResultLine]:
     for name in results["rows"] if names is None else names:
         row = results["rows"][name]
         for variant in row["variants"]:
             label = f"{name} ({describe_point(variant['settings'])})" if variant["settings"] else name
-            yield Line(label, name, row, variant)
+            yield ResultLine(label, name, row, variant)
 
 
-def tested_lines(results: StudyRecord, names: Sequence[str] | None = None) -> list[Line]:
+def tested_lines(results: StudyRecord, names: Sequence[str] | None = None) -> list[ResultLine]:
     return [line for line in all_lines(results, names) if line.test]
 
 
@@ -63,7 +63,7 @@ def _with_spread(scores: Mapping[str, Any], key: str) -> str:
     return number(scores[key]) + (f" ± {number(spread)}" if spread is not None else "")
 
 
-def score_table(lines: Sequence[Line]) -> Table:
+def score_table(lines: Sequence[ResultLine]) -> Table:
     tasks = {name: each for line in lines for name, each in line.test["tasks"].items()}
     published = list(dict.fromkeys(key for line in lines for key in line.row["published"]))
     moving = any(line.model["weight_movement"] is not None for line in lines)
@@ -82,7 +82,7 @@ def score_table(lines: Sequence[Line]) -> Table:
     return Table("Scores on the test split", header, rows, marked=marked)
 
 
-def cost_table(lines: Sequence[Line]) -> Table:
+def cost_table(lines: Sequence[ResultLine]) -> Table:
     on_gpu = any(line.cost["gpu_memory"] for line in lines)
     header = ["", "needs", "seeds", "seconds", "processor seconds", "memory", *["GPU memory"] * on_gpu]
     rows = []
@@ -104,7 +104,7 @@ def cost_table(lines: Sequence[Line]) -> Table:
     return Table("The cost of making one model", [*header, "parameters per task", "kB per task"], rows, text_columns=2)
 
 
-def selection_table(caption: str, lines: Sequence[Line], chosen: Sequence[bool]) -> Table:
+def selection_table(caption: str, lines: Sequence[ResultLine], chosen: Sequence[bool]) -> Table:
     rows = [
         [line.label, *(_with_spread(line.scores("selection"), key) for key in ("mean_normalized", "worst_normalized"))]
         for line in lines
