@@ -144,7 +144,7 @@ def test_gmerge_reads_no_labels_and_continues_after_an_interruption(gnn):
 def test_a_run_stopped_while_writing_still_gets_its_statistics(gnn, monkeypatch):
     gmerge(**gnn, out="whole", steps=3)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("lightning_merge.gmerging.module.write_gmerged", lambda *arguments: 1 / 0)
+        patch.setattr("lightning_merge.gmerging.module.write_gmerged", lambda *_, **__: 1 / 0)
         gmerge(**gnn, out="out", steps=3)
     gmerge(**gnn, out="out", steps=3)
     torch.testing.assert_close(adapter("out", "nitro"), adapter("whole", "nitro"))

@@ -27,7 +27,9 @@ def stand_ins(base, assays, tmp_path_factory):
     for each in MOLECULENET.values():
         rows = [(smiles, chance.randint(0, 1)) for smiles in SMILES[::2]]
         tiny.write_csv(
-            root / "moleculenet" / each.file.removesuffix(".gz"), [each.smiles, *(each.labels or ["active"])], rows
+            root / "moleculenet" / each.download_name.removesuffix(".gz"),
+            [each.smiles, *(each.labels or ["active"])],
+            rows,
         )
     tiny_gnn = {"train": assays, "layers": 2, "width": 8, "trainer": {"max_steps": 1}}
     return str(root), {"text": base} | {

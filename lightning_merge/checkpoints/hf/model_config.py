@@ -43,9 +43,15 @@ def _is_declared(config: PreTrainedConfig, key: str) -> bool:
 
 
 def _reads(cls: type, key: str) -> bool:
-    """Tools leave keys of their own in configs. One that the model's code never names has no effect."""
+    """Whether a class's module uses a key as an attribute, a string or a field. Tools leave other keys in configs."""
+    name = re.escape(key)
     try:
-        return re.search(rf"\b{re.escape(key)}\b", inspect.getsource(sys.modules[cls.__module__])) is not None
+        return (
+            re.search(
+                rf"""\.{name}\b|["']{name}["']|\n +{name}(: | ?=)""", inspect.getsource(sys.modules[cls.__module__])
+            )
+            is not None
+        )
     except OSError:
         return True
 
