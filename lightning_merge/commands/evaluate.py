@@ -18,6 +18,7 @@ def evaluate(
     classes: list[str] | dict[str, str] | None = None,
     files: list[str] | dict[str, str] | None = None,
     experts: list[str] | dict[str, str] | None = None,
+    bootstrap: int | None = None,
     router: dict[str, Any] | None = None,
     devices: int | str | list[int] = 1,
     accelerator: str = "auto",
@@ -35,6 +36,7 @@ def evaluate(
         classes: NAME=CLASS,CLASS,... says what a head's outputs mean, in their order.
         files: NAME=FILE scores a task on this labelled table.
         experts: NAME=PATH says where an expert is now, if it has moved since the merge.
+        bootstrap: Resample the rows this many times, such as 1000, to give each normalized score a 95% interval.
         router: For a G-Merging model, router settings that replace the stored ones.
         devices: How many devices, or which, share the rows.
         accelerator: cpu, cuda, mps or auto.
@@ -44,12 +46,12 @@ def evaluate(
     from lightning_merge.evaluation.report import log_results, print_results
     from lightning_merge.training.ranks import Ranks
 
-    require_positive(max_examples=max_examples)
+    require_positive(max_examples=max_examples, bootstrap=bootstrap)
     evaluator = Evaluator(str(model), devices, accelerator, router, trust_remote_code)
     options = {"tasks": tasks, "classes": classes, "files": files, "experts": experts}
     chosen = {option: named_values(given, option, evaluator.model.tasks) for option, given in options.items()}
     target = None if json is None else OutputFile(json, "--json", is_scores_file, chosen["files"].values())
-    results = evaluator.evaluate(data, split, max_examples, **chosen)
+    results = evaluator.evaluate(data, split, max_examples, bootstrap, **chosen)
 
     def publish() -> None:
         print_results(str(model), results, evaluator.merged)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_merge.checkpoints.side_files import settings_hash
 from lightning_merge.errors import UserError, require, warn
+from lightning_merge.evaluation.bootstrap import add_intervals, resampled_ratios
 from lightning_merge.evaluation.report import summarise
 from lightning_merge.evaluation.scoring import compute_outputs
 from lightning_merge.evaluation.sets import NOTHING_TO_SCORE, EvaluationSet, read_evaluation_sets
@@ -22,6 +23,7 @@ from lightning_merge.storage import cache_folder, staged_file
 from lightning_merge.store.merged import MergedFolder, is_merged
 from lightning_merge.tasks.catalog import data_root
 from lightning_merge.tasks.rows import Split
+from lightning_merge.training.every_task import task_seed
 from lightning_merge.training.launch import build_trainer
 from lightning_merge.training.ranks import Ranks
 from lightning_merge.version import VERSION
@@ -38,29 +40,28 @@ class Evaluator:
         )
 
     def evaluate(
-        self, data: str | None, split: Split, most: int | None, experts: Mapping[str, str], **chosen: Mapping[str, str]
+        self,
+        data: str | None,
+        split: Split,
+        most: int | None,
+        bootstrap: int | None,
+        experts: Mapping[str, str],
+        **chosen: Mapping[str, str],
     ) -> dict[str, Any]:
         """`chosen` has evaluate's tasks, classes and files. Every task's rows are read before any is scored."""
         heads = {name: self.model.definitions.get(name) for name in self.model.tasks}
         sets = read_evaluation_sets(heads, data_root(data), split, most, **chosen)
         require(sets, NOTHING_TO_SCORE)
-        return summarise({name: self._score(name, each, experts.get(name)) for name, each in sets.items()})
-
-    def _score(self, name: str, labelled: EvaluationSet, expert_path: str | None) -> dict[str, Any]:
-        outputs = self._outputs(self.model, name, labelled, report=True)
-        result = labelled.score(outputs)
-        if result.left_out:
-            note(
-                f"'{name}': left {len(result.left_out)} labels with one class out of the mean: {', '.join(result.left_out[:5])}."
-            )
-        expert_outputs = outputs if self.merged is None else self._expert_outputs(name, labelled, expert_path)
-        return {
-            "metric": labelled.task.metric,
-            "score": _or_none(result.value),
-            "expert_score": None if expert_outputs is None else _or_none(labelled.score(expert_outputs).value),
-            "examples": int((~outputs[:, 0].isnan()).sum()),
-            "labels_left_out": list(result.left_out),
-        }
+        scores, ratios = {}, {}
+        for name, labelled in sets.items():
+            outputs = self._outputs(self.model, name, labelled, report=True)
+            expert = outputs if self.merged is None else self._expert_outputs(name, labelled, experts.get(name))
+            scores[name] = _scores(name, labelled, outputs, expert)
+            if bootstrap and expert is not None:
+                ratios[name] = resampled_ratios(labelled, outputs, expert, bootstrap, task_seed(0, name))
+        results = summarise(scores)
+        add_intervals(results, ratios)
+        return results
 
     def _outputs(self, model: MultiTaskModel, name: str, labelled: EvaluationSet, report: bool = False) -> Tensor:
         """The head's outputs for each row, NaN for one that cannot be encoded."""
@@ -107,6 +108,21 @@ class Evaluator:
 
         ranks.on_first(remember)
         return outputs
+
+
+def _scores(name: str, labelled: EvaluationSet, outputs: Tensor, expert_outputs: Tensor | None) -> dict[str, Any]:
+    result = labelled.score(outputs)
+    if result.left_out:
+        note(
+            f"'{name}': left {len(result.left_out)} labels with one class out of the mean: {', '.join(result.left_out[:5])}."
+        )
+    return {
+        "metric": labelled.task.metric,
+        "score": _or_none(result.value),
+        "expert_score": None if expert_outputs is None else _or_none(labelled.score(expert_outputs).value),
+        "examples": int((~outputs[:, 0].isnan()).sum()),
+        "labels_left_out": list(result.left_out),
+    }
 
 
 def _or_none(value: float | None) -> float | None:

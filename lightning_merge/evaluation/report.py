@@ -1,5 +1,6 @@
 """Normalized scores, as a dictionary, a table and TensorBoard scalars."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,6 +20,13 @@ from lightning_merge.tasks.metrics import LOWER_IS_BETTER
 SMALLEST_DIVISOR = 5.0
 
 
+def normalize(metric: str, score: float, expert: float) -> float:
+    """A score in percent of the expert's, or for an error the inverse. NaN if the expert's is not above zero."""
+    if metric in LOWER_IS_BETTER:
+        return 100 * expert / score if score else 100.0
+    return 100 * score / expert if expert > 0 else math.nan
+
+
 def _normalize(name: str, result: Mapping[str, Any]) -> tuple[float | None, str | None]:
     """The normalized score, or why there is none."""
     score, expert = result["score"], result["expert_score"]
@@ -27,14 +35,12 @@ def _normalize(name: str, result: Mapping[str, Any]) -> tuple[float | None, str 
         return None, "one class only"
     if expert is None:
         return None, "expert not at hand"
-    if result["metric"] in LOWER_IS_BETTER:
-        return (100 * expert / score if score else 100.0), None
-    if expert < SMALLEST_DIVISOR:
+    if expert < SMALLEST_DIVISOR and result["metric"] not in LOWER_IS_BETTER:
         warn(
             f"The expert of '{name}' scores {expert:.1f}, too near zero to divide by. Its normalized score is left out."
         )
         return None, "expert near or below zero"
-    return 100 * score / expert, None
+    return normalize(result["metric"], score, expert), None
 
 
 def summarise(results: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -51,6 +57,7 @@ def summarise(results: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         "tasks": tasks,
         "mean_score": fmean(scores) if scores else None,
         "mean_normalized": fmean(ratios) if ratios else None,
+        "mean_capped": fmean(min(100.0, each) for each in ratios) if ratios else None,
         "worst_normalized": min(ratios, default=None),
     }
 
@@ -59,17 +66,31 @@ def print_results(model: str, results: Mapping[str, Any], merged: MergedFolder |
     def cell(value: float | None) -> str:
         return "" if value is None else f"{value:.2f}"
 
+    def interval(ends: list[float] | None) -> str:
+        return f"{ends[0]:.1f} to {ends[1]:.1f}" if ends else ""
+
     rows = [
         [
             name,
             each["metric"],
             each["examples"],
             *map(cell, (each["score"], each["expert_score"], each["normalized"])),
-            each["flag"] or "",
+            each["flag"] or interval(each.get("interval")),
         ]
         for name, each in results["tasks"].items()
     ]
     rows.append(["mean", "", "", cell(results["mean_score"]), "", cell(results["mean_normalized"]), ""])
+    rows.append(
+        [
+            "mean, capped at 100",
+            "",
+            "",
+            "",
+            "",
+            cell(results["mean_capped"]),
+            interval(results.get("mean_capped_interval")),
+        ]
+    )
     rows.append(["worst", "", "", "", "", cell(results["worst_normalized"]), ""])
     title = (
         str(model)

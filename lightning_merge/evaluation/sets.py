@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from lightning_merge.errors import require, unknown
@@ -23,8 +24,10 @@ class EvaluationSet:
     order: list[int]  # for each of the task's outputs, its place among the head's
     rows: Rows
 
-    def score(self, outputs: Tensor) -> Score:
-        usable = ~outputs[:, 0].isnan()
+    def score(self, outputs: Tensor, rows: Tensor | None = None) -> Score:
+        """On all rows that have outputs, or on those among `rows`, which may repeat."""
+        rows = torch.arange(len(outputs)) if rows is None else rows
+        usable = rows[~outputs[rows, 0].isnan()]
         return score(self.task, outputs[usable][:, self.order], self.rows.targets[usable])
 
 

@@ -120,3 +120,21 @@ def test_load_and_export_predict_alike(merged):
         load(merged).predict("stsb", ["alone"])
     with pytest.raises(UserError, match="Choose one with --task"):
         predict(merged, "in.csv", "out.csv")
+
+
+@pytest.mark.filterwarnings("ignore:.*far from the base")
+def test_the_interval_is_scipys_paired_bootstrap(base, experts, glue):
+    merged = merge(base, experts, "out", {"name": "task_arithmetic", "scale": 0.03})
+    results = evaluate(merged, data=glue, bootstrap=400)
+    right = []
+    for model in (merged, experts["sst2"]):
+        rows = tiny.read_csv(predict(model, f"{glue}/glue/sst2/validation.tsv", "p.csv", "sst2", overwrite=True))
+        right.append([row["prediction"] == ("negative", "positive")[int(row["label"])] for row in rows])
+    expected = stats.bootstrap(
+        right, lambda ours, theirs: 100 * ours.sum() / theirs.sum(), paired=True, method="percentile", rng=0
+    ).confidence_interval
+    assert expected.high - expected.low > 5
+    assert results["tasks"]["sst2"]["interval"] == pytest.approx(expected, abs=0.15 * (expected.high - expected.low))
+    capped = [min(100, each["normalized"]) for each in results["tasks"].values()]
+    low, high = results["mean_capped_interval"]
+    assert low < results["mean_capped"] == pytest.approx(sum(capped) / 4) and results["mean_capped"] < high
