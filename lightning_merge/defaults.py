@@ -3,6 +3,7 @@
 SHARD_SIZE = "5GB"
 INFERENCE_BATCH = 64
 TRAINING_BATCH = 32
+ALIGNING_BATCH = 8  # for each task
 CHECKPOINT_EVERY = 100  # steps, for the short trainings that follow a merge
 LONG_CHECKPOINT_EVERY = 500  # for fine-tuning and pre-training
 TEXT_LR, MOLECULE_LR = 2e-5, 1e-3

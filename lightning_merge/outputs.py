@@ -77,6 +77,18 @@ class _Lock:
             self._lock = None
 
 
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Refuses if another run is inside this block for the same path."""
+    lock = _Lock(path)
+    with writing(path):
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class OutputFile:
     """A file that may replace an earlier one only if `is_ours` recognises it, or it is empty."""
 
@@ -99,16 +111,11 @@ class OutputFile:
     @contextmanager
     def claim(self) -> Iterator[Path]:
         """Keeps other runs off the file while it is written, and removes what a killed run left."""
-        lock = _Lock(self.path)
-        with writing(self.path):
-            lock.acquire()
-            try:
-                self._check_free()
-                for leftover in self.path.parent.glob(f".{glob.escape(self.path.name)}.[0-9]*.partial"):
-                    leftover.unlink()
-                yield self.path
-            finally:
-                lock.release()
+        with exclusive(self.path), writing(self.path):
+            self._check_free()
+            for leftover in self.path.parent.glob(f".{glob.escape(self.path.name)}.[0-9]*.partial"):
+                leftover.unlink()
+            yield self.path
 
 
 class OutputFolder:

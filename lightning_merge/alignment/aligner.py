@@ -9,12 +9,13 @@ from torch.utils.tensorboard import SummaryWriter
 
 from lightning_merge.alignment.distil import DistilModule
 from lightning_merge.alignment.head_input import HeadInput
-from lightning_merge.alignment.probes import probes_for
+from lightning_merge.alignment.memory import must_be_lean
+from lightning_merge.alignment.probes import LONGEST_PROBE, probes_for
 from lightning_merge.alignment.targets import ExpertTargets, with_held_out
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.errors import require
 from lightning_merge.outputs import OutputFolder
-from lightning_merge.reporting import print_table, progress
+from lightning_merge.reporting import note, print_table, progress
 from lightning_merge.serving.opening import serve_expert
 from lightning_merge.serving.text import TextModel
 from lightning_merge.specs import Role
@@ -61,6 +62,7 @@ class Aligner:
         texts: Mapping[str, Rows],
         examples: int,
         ridge: float | None,
+        max_memory: int | str | None,
         trainer: Mapping[str, Any] | None,
         **settings: Any,
     ) -> None:
@@ -71,17 +73,20 @@ class Aligner:
         tokens = {
             task: self._tokenize(task, rows.sample(examples, task_seed(seed, task))) for task, rows in texts.items()
         }
+        longest = max([LONGEST_PROBE, *(int(each.sizes.max()) for each in tokens.values())])
+        specs = self.merged.backbone.specs.values()
+        if must_be_lean(max_memory, specs, len(experts), settings["batch_size"], longest):
+            note("Adam's state does not fit in --max_memory, so align uses Adafactor and recomputes activations.")
+            settings["lean"] = True
         run = TrainingRun(folder, trainer, max_epochs=min(1, settings["steps"]))
         device = run.trainer.strategy.root_device
         self.model.to(device)
         for task, expert in progress("Running the experts", experts.items()):  # with one in memory at a time
-            network = serve_expert(task, expert).float().to(device).requires_grad_(False)[task]
-            network.config.pad_token_id = self.model[task].config.pad_token_id
             if task in tokens:
-                self.targets[task] = ExpertTargets.of(self.head_inputs[task], tokens[task], network)
+                self.targets[task] = ExpertTargets.of(self.head_inputs[task], tokens[task], self._open(task, expert))
             else:
                 assert base is not None
-                self.targets[task] = self._probe(task, base, expert, network, examples, task_seed(seed, task))
+                self.targets[task] = self.probe(task, base, expert, examples, task_seed(seed, task))
             self._before[task] = self.targets[task].agreement(self.model[task])
         facts = {
             **settings,
@@ -104,9 +109,15 @@ class Aligner:
         )
         return tokens
 
-    def _probe(
-        self, task: str, base: Checkpoint, expert: Checkpoint, network: Any, count: int, seed: int
-    ) -> ExpertTargets:
+    def _open(self, task: str, expert: Checkpoint) -> Any:
+        """An expert's network, on the merged model's device."""
+        network = serve_expert(task, expert).float().to(self.model[task].device).requires_grad_(False)[task]
+        network.config.pad_token_id = self.model[task].config.pad_token_id
+        return network
+
+    def probe(self, task: str, base: Checkpoint, expert: Checkpoint, count: int, seed: int) -> ExpertTargets:
+        """`count` probes and some held-out ones, with the expert's activations on them."""
+        network = self._open(task, expert)
         kind, tokenizer = self.head_inputs[task].kind, self.model.tokenizer(task)
         tokens, chances = probes_for(
             base, expert, kind, tokenizer, with_held_out(count), self.model.max_length(task), seed

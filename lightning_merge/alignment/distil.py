@@ -1,10 +1,13 @@
 """Distillation: trains the merged linear weights so that each task's activations match its expert's."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import Adafactor
 
 from lightning_merge.alignment.head_input import join
 from lightning_merge.alignment.targets import ExpertTargets
@@ -20,6 +23,8 @@ class DistilModule(EveryTaskModule):
 
     The states pass through a fixed affine map first. Without one, the backbone could give each expert's state only by
     guessing the task from the input, and it would learn to do that from what is odd about the probes.
+
+    `lean` saves memory: Adafactor keeps no copy of the weights, and only one task's activations exist at a time.
     """
 
     def __init__(
@@ -32,12 +37,14 @@ class DistilModule(EveryTaskModule):
         batch_size: int,
         logit_weight: float,
         seed: int,
+        lean: bool = False,
     ) -> None:
         super().__init__({task: targets.tokens for task, targets in expert_targets.items()}, steps, batch_size, seed)
         self.__dict__["model"] = model.requires_grad_(False)  # not a submodule: a checkpoint needs only what trains
         backbone = model.backbone
         self.weights = nn.ParameterList(backbone[name].requires_grad_() for name in names)
         self.expert_targets, self.lr, self.logit_weight = expert_targets, lr, logit_weight
+        self.lean = lean
         self.state_maps = {
             task: targets.fit_map(model[task], _MAP_RIDGE, _MAP_INPUTS)
             for task, targets in expert_targets.items()
@@ -56,25 +63,28 @@ class DistilModule(EveryTaskModule):
     def on_train_start(self) -> None:
         self.model.to(self.device)
 
+    def _loss(self, task: str, batch: Batch) -> Tensor:
+        targets = self.expert_targets[task]
+        ours = join(targets.head_input.capture(self.model[task], batch.inputs, self.state_maps[task]))
+        wanted = join([targets.expert[index] for index in batch.indices])
+        states, logits = (
+            (own - target.to(self.device)).square().mean() / variance
+            for own, target, variance in zip(ours, wanted, self.variances[task], strict=True)
+        )
+        return states + self.logit_weight * logits
+
     def training_step(self, batch: Mapping[str, Batch], batch_idx: int) -> Tensor:
-        losses = {}
-        for task, (inputs, _, indices) in batch.items():
-            targets = self.expert_targets[task]
-            ours, wanted = (
-                join(targets.head_input.capture(self.model[task], inputs, self.state_maps[task])),
-                join([targets.expert[index] for index in indices]),
-            )
-            states, logits = (
-                (own - target.to(self.device)).square().mean() / variance
-                for own, target, variance in zip(ours, wanted, self.variances[task], strict=True)
-            )
-            losses[f"distil/{task}"] = states + self.logit_weight * logits
+        loss = partial(checkpoint, self._loss, use_reentrant=False) if self.lean else self._loss
+        losses = {f"distil/{task}": loss(task, each) for task, each in batch.items()}
         self.log_dict(losses, batch_size=self.batch_size)
         # A weight that no task uses, such as a pooler under token heads, still owes DDP a gradient.
         return torch.stack(list(losses.values())).sum() + 0 * sum(weight.flatten()[0] for weight in self.weights)
 
     def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.Adam(self.weights, lr=self.lr, betas=(0.8, 0.999), fused=True)
+        if self.lean:
+            optimizer = Adafactor(self.weights, lr=self.lr, relative_step=False, scale_parameter=False)
+        else:
+            optimizer = torch.optim.Adam(self.weights, lr=self.lr, betas=(0.8, 0.999), fused=True)
         warmup = max(1, self.steps // 10)
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: min((step + 1) / warmup, 1 - step / max(1, self.steps))

@@ -12,6 +12,7 @@ from lightning_merge.tasks.kind import Kind
 from lightning_merge.tasks.text.tokens import Tokens
 
 _SEGMENT_TOKENS = (4, 16)
+LONGEST_PROBE = 2 * _SEGMENT_TOKENS[1] + 4  # with its special tokens
 _ZIPF_OFFSET = 100
 
 

@@ -36,6 +36,12 @@ OPEN_GROUPS = {
 }
 
 
+def open_groups(function: Callable[..., Any]) -> list[str]:
+    """Which of OPEN_GROUPS a command has. align is a group in study, but a flag in merge."""
+    parameters = signature(function).parameters
+    return [name for name, each in parameters.items() if name in OPEN_GROUPS and not isinstance(each.default, bool)]
+
+
 class _Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise UserError(f"{' '.join(message.split())}\nSee '{self.prog} --help'.") from ex
@@ -73,7 +79,7 @@ def parser_for(function: Callable[..., Any]) -> _Parser:
         "--config", help="A YAML file of these options, or a shipped config's name. Options on the command line win."
     )
     parser.add_argument("--print_config", action="store_true", help="Print the options as YAML and exit.")
-    parser.add_function_arguments(function, skip=set(OPEN_GROUPS))
-    for name in (each for each in parameters if each in OPEN_GROUPS):
+    parser.add_function_arguments(function, skip=set(open_groups(function)))
+    for name in open_groups(function):
         parser.add_argument(f"--{name}", help=OPEN_GROUPS[name])
     return parser

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from lightning_merge.cli.help import COMMANDS, OPEN_GROUPS, parser_for
+from lightning_merge.cli.help import COMMANDS, OPEN_GROUPS, open_groups, parser_for
 from lightning_merge.config_files import parse_yaml, read_config, with_option
 from lightning_merge.errors import UserError, require, unknown
 from lightning_merge.methods import build_method, describe_method, method_settings
@@ -52,7 +52,8 @@ def _with_group_option(config: dict[str, Any], key: str, value: Any) -> dict[str
 def _gather(function: Callable[..., Any], options: dict[str, list[str]]) -> dict[str, Any]:
     """The config files' options, overlaid with the command line's."""
     parameters = inspect.signature(function).parameters
-    config = {name: parameters[name].default for name in OPEN_GROUPS if name in parameters}
+    groups = open_groups(function)
+    config = {name: parameters[name].default for name in groups}
     for name in options.pop("config", []):
         for key, value in read_config(name).items():
             if key not in parameters:
@@ -65,12 +66,12 @@ def _gather(function: Callable[..., Any], options: dict[str, list[str]]) -> dict
     # Groups first, so that --method.steps counts wherever --method stands.
     for key, values in sorted(options.items(), key=lambda option: "." in option[0]):
         group = key.partition(".")[0]
-        if group not in parameters or (group != key and group not in OPEN_GROUPS):
+        if group not in parameters or (group != key and group not in groups):
             raise unknown("option", f"--{key}", [f"--{name}" for name in parameters])
         if not values and isinstance(parameters[group].default, bool):
             values = ["true"]
         require(values, f"--{key} needs a value.")
-        if group in OPEN_GROUPS:
+        if group in groups:
             parsed = [parse_yaml(value, f"--{key}", key) for value in values]
             config = _with_group_option(config, key, parsed[0] if len(parsed) == 1 else parsed)
         else:
@@ -83,7 +84,7 @@ def parse(command: str, arguments: Sequence[str]) -> dict[str, Any]:
     """The keyword arguments that a command line gives to a command's function."""
     function = COMMANDS[command]
     config = _gather(function, _split_options(arguments))
-    groups = {name: config.pop(name) for name in OPEN_GROUPS if name in config}
+    groups = {name: config.pop(name) for name in open_groups(function)}
     parameters = inspect.signature(function).parameters
     for name, parameter in parameters.items():
         required = parameter.default is parameter.empty
@@ -99,7 +100,7 @@ def print_config(command: str, arguments: Sequence[str]) -> None:
     if command == "merge":
         config["method"] = describe_method(build_method(config["method"]))
     defaults = {name: None if value.default is value.empty else value.default for name, value in parameters.items()}
-    for name in config.keys() - OPEN_GROUPS.keys() - _LISTS:
+    for name in config.keys() - set(open_groups(function)) - _LISTS:
         if isinstance(config[name], str) and isinstance(defaults[name], int | float):
             config[name] = parse_yaml(config[name], f"--{name}")
     print(yaml.safe_dump({**defaults, **config}, sort_keys=False, allow_unicode=True), end="")

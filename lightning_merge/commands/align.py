@@ -1,6 +1,7 @@
 from pathlib import Path
 from typing import Any
 
+from lightning_merge import defaults
 from lightning_merge.errors import UserError, require
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.ownership import OutputKind
@@ -18,9 +19,10 @@ def align(
     examples: int = 512,
     steps: int | None = None,
     lr: float = 5e-5,
-    batch_size: int = 8,
+    batch_size: int = defaults.ALIGNING_BATCH,
     logit_weight: float = 1.0,
     ridge: float | None = None,
+    max_memory: int | str | None = None,
     base: str | None = None,
     experts: list[str] | dict[str, str] | None = None,
     seed: int = 0,
@@ -44,6 +46,7 @@ def align(
         batch_size: Inputs per task and step on each device.
         logit_weight: The weight of the logits' error in the loss, beside that of the activations that each head reads.
         ridge: The ridge penalty of the regression that refits each head. By default 0.3 on texts, and 3 on probes.
+        max_memory: A budget for each rank, such as 8GB. If Adam's state does not fit, a leaner optimizer is used.
         base: Where the base is now, if it has moved since the merge.
         experts: NAME=PATH says where an expert is now, if it has moved since the merge.
         seed: Seeds the probes and their order.
@@ -77,6 +80,6 @@ def align(
     root = data_root(data) if data or texts else None
     rows = {task: unlabelled_inputs(task, opened[task], given.get(task), root) for task in with_texts}
     settings = {"steps": steps, "lr": lr, "batch_size": batch_size, "logit_weight": logit_weight, "seed": seed}
-    aligner.run(folder, origin, opened, rows, examples, ridge, trainer, **settings)
+    aligner.run(folder, origin, opened, rows, examples, ridge, max_memory, trainer, **settings)
     note(f"Wrote {out}.")
     return Path(out).expanduser()

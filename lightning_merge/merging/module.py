@@ -12,18 +12,12 @@ from lightning_merge.training.batches import Steps
 from lightning_merge.training.ranks import Ranks
 
 
-class MergeModule(LightningModule):
-    """Merges `experts` over `base` into `out` when given to `Trainer.predict`.
+class MergeRunModule(LightningModule):
+    """Advances a MergeRun from `Trainer.predict`."""
 
-    `options` are those of `lightning_merge.merge`, less the ones that choose hardware. Tensors are sharded over the
-    Trainer's ranks, which exchange no gradients and wait for each other only at the start and the end.
-    """
-
-    def __init__(
-        self, base: str | Path, experts: Experts, out: str | Path, method: MethodChoice = DEFAULT_METHOD, **options: Any
-    ) -> None:
+    def __init__(self, run: MergeRun) -> None:
         super().__init__()
-        self._run = MergeRun(base, experts, out, method, **options)
+        self._run = run
 
     def configure_callbacks(self) -> Callback:
         return _CleanUp()
@@ -42,6 +36,19 @@ class MergeModule(LightningModule):
         if self._steps_left:
             raise RuntimeError("Some tensors were not merged. The Trainer must not limit its batches.")
         next(self._steps, None)
+
+
+class MergeModule(MergeRunModule):
+    """Merges `experts` over `base` into `out` when given to `Trainer.predict`.
+
+    `options` are those of `lightning_merge.merge`, less `align` and the ones that choose hardware. Tensors are sharded
+    over the Trainer's ranks, which exchange no gradients and wait for each other only at the start and the end.
+    """
+
+    def __init__(
+        self, base: str | Path, experts: Experts, out: str | Path, method: MethodChoice = DEFAULT_METHOD, **options: Any
+    ) -> None:
+        super().__init__(MergeRun(base, experts, out, method, **options))
 
 
 class _CleanUp(Callback):

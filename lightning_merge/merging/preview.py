@@ -13,10 +13,8 @@ from lightning_merge.reporting import format_bytes, print_table
 from lightning_merge.training.launch import build_trainer
 
 
-def print_plan(hardware: Mapping[str, Any], *arguments: Any, **options: Any) -> None:
-    """Takes the arguments of `merge_on`."""
+def print_plan(hardware: Mapping[str, Any], run: MergeRun) -> None:
     trainer = build_trainer(None, **hardware, barebones=True)
-    run = MergeRun(*arguments, first_stage=True, **options)
     plan, work = run.plan, run.work
     groups: dict[tuple[str, str, tuple[int, ...]], list[Work]] = defaultdict(list)
     for each in work:

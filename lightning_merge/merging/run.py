@@ -16,6 +16,7 @@ from lightning_merge.checkpoints.checkpoint import files_of, format_digest
 from lightning_merge.checkpoints.opening import Experts, open_checkpoint, open_experts, require_single_model
 from lightning_merge.devices import full_precision
 from lightning_merge.errors import UserError, require
+from lightning_merge.merging.alignability import obstacle_to_aligning
 from lightning_merge.merging.journal import Journal
 from lightning_merge.merging.output import MergeOutput, weight_writer
 from lightning_merge.merging.plan import MergePlan, Treatment
@@ -28,8 +29,10 @@ from lightning_merge.ownership import OutputKind
 from lightning_merge.reporting import note, progress
 from lightning_merge.settings import parse_bytes
 from lightning_merge.storage import writing
-from lightning_merge.store.record import ConfigRecord
+from lightning_merge.store.merged import is_merged
+from lightning_merge.store.record import ConfigRecord, read_merge_record
 from lightning_merge.training.ranks import Ranks
+from lightning_merge.version import VERSION
 
 _GPU_BATCH = 16
 
@@ -52,27 +55,29 @@ class MergeRun:
         trust_remote_code: bool = False,
         first_stage: bool = False,
     ) -> None:
-        self._method = build_method(method)
+        self.method = build_method(method)
         require(
-            first_stage or self._method.needs == "no data",
-            f"{describe_method(self._method)['name']} needs {self._method.needs}, so only the merge command can run it.",
+            first_stage or self.method.needs == "no data",
+            f"{describe_method(self.method)['name']} needs {self.method.needs}, so only the merge command can run it.",
         )
         self._max_memory = None if max_memory is None else parse_bytes(max_memory, "--max_memory")
         self._shard_bytes = parse_bytes(max_shard_size, "--max_shard_size")
         origin = open_checkpoint(base, trust_remote_code=trust_remote_code)
         require_single_model(origin)
         opened = open_experts(experts, origin, trust_remote_code)
-        self._method.check(list(opened))
+        self.method.check(list(opened))
         self.folder = OutputFolder(out, OutputKind.MERGED, overwrite, files_of([origin, *opened.values()]))
         exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
-        self.plan = MergePlan(origin, opened, self._method, others, exclude, dtype, own_poolers)
-        if len(opened) > 1 and self.plan.layout.shared_pooler():
+        self.plan = MergePlan(origin, opened, self.method, others, exclude, dtype, own_poolers)
+        if len(opened) > 1 and not first_stage and obstacle_to_aligning(self.plan, self.method) is None:
+            note("These experts can be aligned: --align recovers most of what a merge loses, and needs no data.")
+        elif len(opened) > 1 and self.plan.layout.shared_pooler():
             note(
                 "The tasks will share one pooler. --own_poolers stores one for each, which can keep much more of them."
             )
-        self.work = [estimate_work(job, self._method, len(opened), self._max_memory) for job in self.plan.jobs]
+        self.work = [estimate_work(job, self.method, len(opened), self._max_memory) for job in self.plan.jobs]
         check_memory(self.work, self._max_memory)
-        config = {"method": describe_method(self._method), "others": others, "exclude": exclude, "dtype": dtype}
+        config = {"method": describe_method(self.method), "others": others, "exclude": exclude, "dtype": dtype}
         self.config: ConfigRecord = json.loads(json.dumps(config, default=str)) | (
             {"own_poolers": True} if own_poolers else {}
         )
@@ -90,6 +95,15 @@ class MergeRun:
         finally:
             self.abandon()
 
+    def is_done(self) -> bool:
+        """Whether the output folder holds this very merge: of the same weights, with the same settings and release."""
+        if not is_merged(self.folder.path):
+            return False
+        record = read_merge_record(self.folder.path)
+        stored = [(name, each["hash"]) for name, each in (("", record["base"]), *record["experts"].items())]
+        wanted = [(name, each.digest()) for name, each in (("", self.plan.base), *self.plan.experts.items())]
+        return (stored, record["config"], record["versions"]["lightning_merge"]) == (wanted, self.config, VERSION)
+
     def run_alone(self) -> None:
         """On the CPU, without a Trainer."""
         for _ in self.steps(Ranks(), torch.device("cpu")):
@@ -103,7 +117,7 @@ class MergeRun:
         ranks.on_first(self.folder.acquire)
         folder, done = ranks.on_first(partial(self._open_output, self._scan()))
         self._journal = Journal(folder)
-        method = copy.deepcopy(self._method)  # a survey leaves state behind
+        method = copy.deepcopy(self.method)  # a survey leaves state behind
         method.survey(self._sweep)
         self._worker = Worker(self.plan, method, weight_writer(self._journal, self.plan, self._shard_bytes), device)
         most = _GPU_BATCH if method.batched and device.type != "cpu" else 1
@@ -178,7 +192,7 @@ class MergeRun:
         seconds = time.perf_counter() - self._started
         with writing(self.folder.path):
             self._output.finish(
-                self._method, {"seconds": seconds, "ranks": self._ranks.count, "device": self._device.type}
+                self.method, {"seconds": seconds, "ranks": self._ranks.count, "device": self._device.type}
             )
         self._output = None
 

@@ -35,6 +35,8 @@ METHODS = {
     "laplacian": Entry("laplacian:Laplacian", "task arithmetic with coefficients smoothed over a task graph"),
     "emr": Entry("emr:Emr", "one elected vector; stores a bit mask per task"),
     "pretrained": Entry("pretrained:Pretrained", "the unmerged base under the experts' heads"),
+    "regmean": Entry("with_data:RegMean", "least squares on each layer's inputs; needs unlabelled data, or probes"),
+    "fisher": Entry("with_data:Fisher", "the mean weighted by Fisher information; needs unlabelled data, or probes"),
     "adamerging": Entry("with_data:AdaMerging", "coefficients trained on entropy; needs unlabelled data"),
     "twin": Entry("with_data:Twin", "routed low-rank remainders, stored per task; needs unlabelled data"),
     "multitask": Entry("with_data:MultiTask", "the base trained on all tasks at once; needs labels"),

@@ -1,4 +1,4 @@
-"""Methods that go on to train. Each class is the first, data-free stage, and holds the settings of the second."""
+"""Methods that go on to run the experts on data. Each class is the first, data-free stage, and holds the settings of the second."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,41 @@ from lightning_merge.errors import require
 from lightning_merge.methods.base import Merged, MergeMethod, Size
 from lightning_merge.methods.linalg import leading_triplets
 from lightning_merge.methods.task_vectors import TaskVectors
+
+
+@dataclass
+class StatisticsMethod(MergeMethod):
+    """Starts from the mean of the experts, and then weighs them by statistics of `examples` inputs of each task."""
+
+    examples: int = 512
+    probes: bool = False  # use align's synthetic inputs for the tasks that have no file
+
+    needs = "unlabelled data"
+    by_rows = True
+
+    def __post_init__(self) -> None:
+        require(self.examples > 0, f"examples must be above 0, not {self.examples}.")
+
+    def merge(self, tasks: TaskVectors) -> Merged:
+        return Merged(tasks.stacked.mean(0))
+
+
+@dataclass
+class RegMean(StatisticsMethod):
+    """Each linear weight is (Σ WᵢGᵢ)(Σ Gᵢ)⁻¹, where Gᵢ is the mean of xxᵀ over expert i's inputs to it (Jin et al., 2023)."""
+
+    off_diagonal: float = 0.9  # multiplies the entries of Gᵢ off its diagonal
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            0 <= self.off_diagonal < 1, f"regmean: off_diagonal must be from 0 to below 1, not {self.off_diagonal}."
+        )
+
+
+@dataclass
+class Fisher(StatisticsMethod):
+    """Each parameter is the experts' mean, weighted by its diagonal Fisher information (Matena and Raffel, 2022)."""
 
 
 @dataclass

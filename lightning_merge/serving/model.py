@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -56,6 +56,11 @@ class MultiTaskModel(nn.Module, ABC):
     def task_of(cls, name: str, expert: Any) -> Task | None:
         """What an expert predicts, without reading its weights. None if `predict` cannot serve it."""
 
+    @classmethod
+    def can_align(cls, name: str, expert: Any) -> bool:
+        """Whether `align` can fit an expert's head, without reading its weights."""
+        return False
+
     @property
     @abstractmethod
     def backbone(self) -> dict[str, Tensor]:
@@ -72,6 +77,15 @@ class MultiTaskModel(nn.Module, ABC):
     def per_item(self, values: Tensor, batch: Any) -> Tensor:
         """Repeats each example's row of `values` to match the first axis of a layer's input, such as its atoms."""
         return values
+
+    def real_rows(self, layer_input: Tensor, batch: Any) -> Tensor:
+        """A layer's input as (rows, width), without any padding."""
+        return layer_input.flatten(0, -2)
+
+    def layers_of(self, weights: Collection[str]) -> list[tuple[str, nn.Module]]:
+        """Every task's modules whose weight is one of these shared tensors, each with that weight's canonical name."""
+        names = {id(value): name for name, value in self.backbone.items() if name in weights}
+        return [(name, each) for each in self.modules() if (name := names.get(id(getattr(each, "weight", None))))]
 
     def run_layers_per_item(self) -> None:
         """Makes every layer see the batch's own tokens or atoms, so that a hook can treat each example differently."""

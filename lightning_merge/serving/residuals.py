@@ -62,11 +62,9 @@ class _ResidualMixer:
     ) -> None:
         self.model, self.router = model, router.eval()
         self.weights: Tensor | None = None
-        names = {id(value): name for name, value in model.backbone.items()}
         model.run_layers_per_item()
-        for module in model.modules():
-            if (name := names.get(id(getattr(module, "weight", None)), "")) in residuals:
-                module.register_forward_hook(partial(self._add, residuals[name]))
+        for name, layer in model.layers_of(residuals):
+            layer.register_forward_hook(partial(self._add, residuals[name]))
 
     def __call__(self, task: str, batch: Any) -> None:
         self.weights = None

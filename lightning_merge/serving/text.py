@@ -75,6 +75,10 @@ class TextModel(MultiTaskModel):
         kind = _kind(name, expert.architecture, expert.task, expert)
         return kind if isinstance(kind, Task) else None
 
+    @classmethod
+    def can_align(cls, name: str, expert: TransformerCheckpoint) -> bool:
+        return not expert.config.is_encoder_decoder and _kind(name, expert.architecture, None, expert) is not None
+
     def _add(
         self,
         task: str,
@@ -128,6 +132,10 @@ class TextModel(MultiTaskModel):
         inputs = {name: batch[name].to(network.device) for name in names if batch.get(name) is not None}
         mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))[:, :, None]
         return (network.base_model(**inputs)[0] * mask).sum(1) / mask.sum(1)
+
+    def real_rows(self, layer_input: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+        real = batch["attention_mask"].bool()
+        return layer_input[real] if layer_input.shape[:-1] == real.shape else layer_input.flatten(0, -2)
 
     def __getitem__(self, task: str) -> Any:
         return self.networks[self.index(task)]

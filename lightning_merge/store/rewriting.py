@@ -1,16 +1,15 @@
 """A copy of a merged model with some tensors replaced."""
 
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors.torch import save
 from torch import Tensor
 
-from lightning_merge import defaults
 from lightning_merge.checkpoints.layout import HEAD_FILE, HEADS
 from lightning_merge.checkpoints.side_files import copy_files
-from lightning_merge.checkpoints.writer import WeightWriter
-from lightning_merge.settings import parse_bytes
+from lightning_merge.checkpoints.writer import WeightWriter, stored_bytes
 from lightning_merge.store.merged import MergedFolder
 
 
@@ -22,7 +21,10 @@ def copy_with(
     replaced = {path.name for path in merged.path.glob("model*.safetensors*")}
     copy_files({name: path for name, path in merged.own_files().items() if name not in replaced}, folder)
     specs = {source.keys[name]: source.specs[name] for name in source.stored_names()}
-    writer = WeightWriter(folder, specs, parse_bytes(defaults.SHARD_SIZE, "the shard size"))
+    file_bytes: Counter[Path] = Counter()  # so that no new file is larger than the largest old one
+    for key, spec in specs.items():
+        file_bytes[source.weights.tensors[key].file.path] += stored_bytes(spec)
+    writer = WeightWriter(folder, specs, max(file_bytes.values()))
     writer.create()
     for key, spec in specs.items():
         writer.write(key, [backbone[spec.name].detach()] if spec.name in backbone else source.parts(spec.name))

@@ -42,7 +42,7 @@ _SET_BY_STUDY = {
     *("base", "experts", "model", "out", "json", "split", "data"),
     *("overwrite", "dry_run", "trust_remote_code"),
 }
-_WITHOUT_EFFECT = {"checkpoint_every", "max_shard_size"}
+_WITHOUT_EFFECT = {"checkpoint_every", "max_shard_size", "align"}
 _DESCRIPTIONS = ("config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json")
 _OPEN_GROUPS = {"method", "router", "trainer"}
 
@@ -168,6 +168,7 @@ class Planner:
         require(
             command != "align" or "data" not in options, "For texts from the training splits, give align 'texts: true'."
         )
+        require("align" not in options, "To align, give the row 'align: {}' and its merge 'own_poolers: true'.")
         for key in options.keys() & _SET_BY_STUDY:
             raise UserError(f"The study sets {command}'s '{key}' itself. Leave it out.")
         try:

@@ -107,6 +107,10 @@ class Task(Kind):
         """The mean entropy of the predictions, which AdaMerging minimises. None for a kind that has none."""
         return None
 
+    def sample_targets(self, outputs: Tensor) -> Tensor:
+        """Targets drawn from the model's own predictions, for Fisher information. By default with Gaussian noise."""
+        return self.values(outputs + torch.randn_like(outputs))
+
     def order_in(self, head: "Task", classes: Sequence[str] | None) -> list[int]:
         """For each of this task's outputs, its place among those of a head from elsewhere."""
         return list(range(self.outputs))

@@ -1,1 +1,1 @@
-"""The merge methods that train on data after a first, data-free stage."""
+"""The merge methods that run on data after a first, data-free stage."""

@@ -37,7 +37,7 @@ def test_pretraining_and_experts_learn(gnn):
 @pytest.mark.filterwarnings("ignore:adamerging")
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_merges_molecules(gnn, method):
-    short = {} if method in DATA_FREE else {"steps": 5}
+    short = {} if method in DATA_FREE else {"examples": 9} if method in ("regmean", "fisher") else {"steps": 5}
     merge(**gnn, out="out", method={"name": method, **short}, others="sum")
     assert all((value > 0).all() for key, value in tiny.weights("out").items() if "running_var" in key)
     export("out", "single", "nitro")

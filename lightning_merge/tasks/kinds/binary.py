@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -41,6 +42,9 @@ class Binary(Task):
 
     def entropy(self, outputs: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(outputs, outputs.sigmoid())
+
+    def sample_targets(self, outputs: Tensor) -> Tensor:
+        return torch.bernoulli(self.values(outputs))
 
     def agreement(self, ours: Sequence[Tensor], experts: Sequence[Tensor]) -> float:
         return same_answers(*((each > 0 for each in side) for side in (ours, experts)))

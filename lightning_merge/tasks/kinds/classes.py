@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -59,6 +60,9 @@ class Classes(Task):
 
     def entropy(self, outputs: Tensor) -> Tensor:
         return functional.cross_entropy(outputs, outputs.softmax(1))
+
+    def sample_targets(self, outputs: Tensor) -> Tensor:
+        return torch.multinomial(self.values(outputs), 1).float()
 
     def answer_cells(self, values: list[float]) -> list[str]:
         return [self.classes[values.index(max(values))]]
