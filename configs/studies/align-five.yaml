@@ -19,6 +19,9 @@ rows:
   two_sided: {merge: {method: two_sided}}
   wudi, own poolers: {merge: {method: wudi, others: base, own_poolers: true}}
   two_sided, own poolers: {merge: &best {method: two_sided, own_poolers: true}}
+  RegMean with no data: {merge: {method: {name: regmean, probes: true}, own_poolers: true}}
+  RegMean on texts: {merge: {method: regmean, own_poolers: true}}
+  Fisher on texts: {merge: {method: fisher, own_poolers: true}}
   Aligned with no data, one pooler: {merge: {method: two_sided}, align: {}}
   Aligned with no data: {merge: *best, align: {}}
   Aligned on texts: {merge: *best, align: {texts: true}}
