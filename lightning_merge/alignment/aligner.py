@@ -10,7 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 from lightning_merge.alignment.distil import DistilModule
 from lightning_merge.alignment.head_input import HeadInput
 from lightning_merge.alignment.memory import must_be_lean
-from lightning_merge.alignment.probes import LONGEST_PROBE, probes_for
+from lightning_merge.alignment.probes import LONGEST_PROBE, ProbeMaker, Probes
 from lightning_merge.alignment.targets import ExpertTargets, with_held_out
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.errors import require
@@ -30,7 +30,7 @@ from lightning_merge.training.run import TrainingRun
 
 _FEWEST_TEXTS = 10
 _STEPS = {"texts": 150, "probes": 40}
-_RIDGE = {"texts": 0.3, "probes": 3.0}  # what fits probes closely carries over less well to real text
+_RIDGE = {"texts": 0.3, "written probes": 1.0, "probes": 3.0}  # a close fit to odd inputs carries over less well
 
 
 def require_alignable(merged: MergedFolder) -> None:
@@ -61,6 +61,7 @@ class Aligner:
         experts: Mapping[str, Checkpoint],
         texts: Mapping[str, Rows],
         examples: int,
+        writer: str | None,
         ridge: float | None,
         max_memory: int | str | None,
         trainer: Mapping[str, Any] | None,
@@ -81,17 +82,19 @@ class Aligner:
         run = TrainingRun(folder, trainer, max_epochs=min(1, settings["steps"]))
         device = run.trainer.strategy.root_device
         self.model.to(device)
+        without_texts = {task: expert for task, expert in experts.items() if task not in texts}
+        probes = self.make_probes(base, without_texts, examples, writer, seed) if base else {}
         for task, expert in progress("Running the experts", experts.items()):  # with one in memory at a time
             if task in tokens:
                 self.targets[task] = ExpertTargets.of(self.head_inputs[task], tokens[task], self._open(task, expert))
             else:
-                assert base is not None
-                self.targets[task] = self.probe(task, base, expert, examples, task_seed(seed, task))
+                self.targets[task] = self.probe(task, expert, probes[task], seed)
             self._before[task] = self.targets[task].agreement(self.model[task])
         facts = {
             **settings,
             "examples": examples,
             "inputs": {task: "texts" if task in texts else "probes" for task in experts},
+            "writers": {task: each.writer for task, each in probes.items() if each.writer},
         }
         identity = {
             "inputs": [self.merged.backbone.digest(), [each.fingerprint() for each in texts.values()]],
@@ -115,17 +118,22 @@ class Aligner:
         network.config.pad_token_id = self.model[task].config.pad_token_id
         return network
 
-    def probe(self, task: str, base: Checkpoint, expert: Checkpoint, count: int, seed: int) -> ExpertTargets:
-        """`count` probes and some held-out ones, with the expert's activations on them."""
+    def make_probes(
+        self, base: Checkpoint, experts: Mapping[str, Checkpoint], count: int, writer: str | None, seed: int
+    ) -> dict[str, Probes]:
+        """For each expert, `count` probes and some to hold out. The writer is in memory only until they are made."""
+        maker = ProbeMaker(self.model, base, writer)
+        return {
+            task: maker.make(task, expert, with_held_out(count), task_seed(seed, task))
+            for task, expert in progress("Writing probes", experts.items())
+        }
+
+    def probe(self, task: str, expert: Checkpoint, probes: Probes, seed: int) -> ExpertTargets:
+        """The expert's activations on the probes, which are first edited until its classes are equally common."""
         network = self._open(task, expert)
-        kind, tokenizer = self.head_inputs[task].kind, self.model.tokenizer(task)
-        tokens, chances = probes_for(
-            base, expert, kind, tokenizer, with_held_out(count), self.model.max_length(task), seed
-        )
-        tokens.pad_id = self.model[task].config.pad_token_id or 0
-        targets = ExpertTargets.of(self.head_inputs[task], tokens, network)
-        if kind.has_exclusive_classes:
-            targets.balance(network, chances, seed)
+        targets = ExpertTargets.of(self.head_inputs[task], probes.tokens, network)
+        if self.head_inputs[task].kind.has_exclusive_classes:
+            targets.balance(network, probes.chances, task_seed(seed, task))
         return targets
 
     def _write(self, folder: Path, ridge: float | None, facts: Mapping[str, Any], device: torch.device) -> None:
@@ -134,9 +142,9 @@ class Aligner:
         backbone, specs = self.model.backbone, self.merged.backbone.specs
         for name in self.linear_names:  # the heads must fit the weights as they will be stored
             backbone[name].data = backbone[name].data.to(specs[name].dtype).float()
-        agreement = {}
+        inputs, agreement = facts["inputs"] | dict.fromkeys(facts["writers"], "written probes"), {}
         for task, targets in progress("Refitting the heads", self.targets.items()):
-            network, own_ridge = self.model[task], ridge or _RIDGE[facts["inputs"][task]]
+            network, own_ridge = self.model[task], ridge or _RIDGE[inputs[task]]
             targets.fit_map(network, own_ridge).fold_into(network.get_submodule(targets.head_input.layer))
             agreement[task] = {
                 "before": self._before[task],
@@ -152,7 +160,7 @@ class Aligner:
         if "texts" in facts["inputs"].values() and record["needs"] == "no data":
             record["needs"] = "unlabelled data"
         write_description(folder, record)
-        _report(folder, agreement, facts["inputs"])
+        _report(folder, agreement, inputs)
 
 
 def _report(folder: Path, agreement: Mapping[str, Mapping[str, float]], inputs: Mapping[str, str]) -> None:

@@ -1,102 +1,81 @@
-"""Probes: synthetic token sequences that stand in for an expert's training data, made from its weights alone."""
+"""Probes: synthetic inputs that stand in for an expert's training data."""
 
-from typing import Any
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from lightning_merge.alignment.drafts import LONGEST_SENTENCE
+from lightning_merge.alignment.random_probes import movement, random_probes, token_chances
+from lightning_merge.alignment.writer import Writer
 from lightning_merge.checkpoints.checkpoint import Checkpoint
-from lightning_merge.specs import Role
+from lightning_merge.errors import UserError, warn
+from lightning_merge.serving.text import TextModel
+from lightning_merge.specs import Role, TensorSpec
 from lightning_merge.tasks.kind import Kind
 from lightning_merge.tasks.text.tokens import Tokens
 
-_SEGMENT_TOKENS = (4, 16)
-LONGEST_PROBE = 2 * _SEGMENT_TOKENS[1] + 4  # with its special tokens
-_ZIPF_OFFSET = 100
+DEFAULT_WRITER, NO_WRITER = "distilbert/distilgpt2", "none"
+LONGEST_PROBE = 2 * LONGEST_SENTENCE + 4  # with its special tokens
+_FEWEST_TOKENS = 5000  # a smaller vocabulary is not of a language's words
 
 
-def movement(origin: Tensor, own: Tensor) -> Tensor:
-    """How far each row of an embedding moved, apart from the shrinking that weight decay gives every row."""
-    origin, change = origin.float(), own[: len(origin)].float() - origin[: len(own)].float()
-    origin = origin[: len(change)]
-    shrinking = (change * origin).sum(1, keepdim=True) / origin.square().sum(1, keepdim=True).clamp(min=1e-30)
-    moved = (change - shrinking * origin).norm(dim=1)
-    return torch.where(moved > 1e-5 * origin.norm(dim=1), moved, 0)  # less is rounding
+class Probes(NamedTuple):
+    tokens: Tokens
+    chances: np.ndarray  # of each token, for editing the probes
+    writer: str | None  # the model that wrote them. None for random tokens
 
 
-def token_chances(tokenizer: Any, moved: Tensor) -> np.ndarray:
-    """The chance of drawing each token.
+class ProbeMaker:
+    """Has `writer` write sentences where they suit the expert, and draws random tokens elsewhere."""
 
-    Movement says which tokens training saw, but under Adam it hardly grows with their count. Vocabularies list tokens
-    roughly by frequency, so Zipf's law on their order supplies that.
-    """
-    size = min(len(tokenizer), len(moved))
-    seen = moved[:size].double().numpy() ** 2
-    special = [index for index in tokenizer.all_special_ids if index < size]
-    seen[special] = 0
-    if not seen.any():  # the embeddings were frozen
-        words = [(piece or "").lstrip("Ġ▁") for piece in tokenizer.convert_ids_to_tokens(list(range(size)))]
-        seen = np.array([len(word) > 1 and word.isascii() and word.isalpha() for word in words], dtype=float)
-        seen = seen if seen.any() else np.ones(size)
-        seen[special] = 0
-    chances = seen / ((seen > 0).cumsum() + _ZIPF_OFFSET)
-    return chances / chances.sum()
-
-
-def probes_for(
-    base: Checkpoint, expert: Checkpoint, kind: Kind, tokenizer: Any, count: int, max_length: int, seed: int
-) -> tuple[Tokens, np.ndarray]:
-    """The probes, and the chances that their tokens were drawn with."""
-    embeddings = [spec for spec in base.specs.values() if spec.role is Role.EMBEDDING and spec.tied_to is None]
-    words = next(spec.name for spec in embeddings if spec.per_token)
-    chances = token_chances(tokenizer, movement(base.read(words), expert.read(words)))
-    if kind.inputs or kind.reads_pairs is not None:
-        pair_share = float(len(kind.inputs) == 2 if kind.inputs else bool(kind.reads_pairs))
-    else:
-        # BERT's embedding of the second segment moves only if training saw pairs. Without that sign, make both kinds.
-        segments = [movement(base.read(spec.name), expert.read(spec.name)) for spec in embeddings if spec.rows == 2]
-        pair_share = float(segments[0][1] > 0) if segments and segments[0][0] > 0 else 0.5
-    return make_probes(tokenizer, chances, count, pair_share, max_length, seed), chances
-
-
-def make_probes(
-    tokenizer: Any, chances: np.ndarray, count: int, pair_share: float, max_length: int, seed: int
-) -> Tokens:
-    """A pair's second segment is the first with a random share edited, so that pairs run from unrelated to identical."""
-    random = np.random.default_rng(seed)
-    cumulative = chances.cumsum()
-
-    def draw(length: int | np.integer) -> np.ndarray:
-        return np.searchsorted(cumulative, random.random(length) * cumulative[-1], side="right")
-
-    templates = {pair: _template(tokenizer, pair) for pair in (False, True)}
-    fields: dict[str, list[list[int]]] = {name: [] for name in templates[False][1]}
-    for _ in range(count):
-        pair = bool(random.random() < pair_share)
-        places, template = templates[pair]
-        longest = max(1, min(_SEGMENT_TOKENS[1], (max_length - places.count(None)) // (1 + pair)))
-        first = draw(random.integers(min(_SEGMENT_TOKENS[0], longest), longest + 1))
-        kept = random.random(len(first)) < random.random()
-        second = [
-            [token] if keep else draw(random.integers(3)).tolist()
-            for token, keep in zip(first.tolist(), kept, strict=True)
+    def __init__(self, model: TextModel, base: Checkpoint, writer: str | None = None) -> None:
+        self.model, self.base, self._reference = model, base, writer
+        self._embeddings = [
+            spec for spec in base.specs.values() if spec.role is Role.EMBEDDING and spec.tied_to is None
         ]
-        segments = first.tolist(), [token for piece in second for token in piece][:longest] or first[:1].tolist()
-        for name, values in template.items():
-            pieces = (
-                [value] if place is None else segments[place] if name == "input_ids" else [value] * len(segments[place])
-                for place, value in zip(places, values, strict=True)
+
+    @cached_property
+    def _writer(self) -> Writer | None:
+        if self._reference == NO_WRITER:
+            return None
+        try:
+            return Writer(self._reference or DEFAULT_WRITER, next(self.model.parameters()).device)
+        except UserError as error:
+            if self._reference:
+                raise
+            warn(
+                f"The probes will be random tokens, which align less well, because their writer cannot be opened. {error}"
             )
-            fields[name].append([each for piece in pieces for each in piece])
-    return Tokens(fields, tokenizer.pad_token_id or 0, tokenizer.padding_side == "left")
+            return None
 
+    def _movement(self, expert: Checkpoint, spec: TensorSpec) -> Tensor:
+        return movement(self.base.read(spec.name), expert.read(spec.name))
 
-def _template(tokenizer: Any, pair: bool) -> tuple[list[int | None], dict[str, list[int]]]:
-    """How the tokenizer lays out an input: each position's segment (None for a special token), and its ids."""
-    encoded = tokenizer(*["a"] * (1 + pair), return_attention_mask=False)
-    places = encoded.sequence_ids()
-    kept = [index for index, place in enumerate(places) if place is None or place not in places[:index]]
-    return [places[index] for index in kept], {
-        name: [values[index] for index in kept] for name, values in encoded.items()
-    }
+    def _pair_share(self, kind: Kind, expert: Checkpoint) -> float:
+        if kind.inputs or kind.reads_pairs is not None:
+            return float(len(kind.inputs) == 2 if kind.inputs else bool(kind.reads_pairs))
+        # BERT's embedding of the second segment moves only if training saw pairs. Without that sign, make both kinds.
+        segments = [self._movement(expert, spec) for spec in self._embeddings if spec.rows == 2]
+        return float(segments[0][1] > 0) if segments and segments[0][0] > 0 else 0.5
+
+    def make(self, task: str, expert: Checkpoint, count: int, seed: int) -> Probes:
+        kind, tokenizer = self.model.kinds[task], self.model.tokenizer(task)
+        moved = self._movement(expert, next(spec for spec in self._embeddings if spec.per_token))
+        chances, pair_share = token_chances(tokenizer, moved), self._pair_share(kind, expert)
+        suits = not kind.per_token and (self._reference or len(tokenizer) >= _FEWEST_TOKENS)
+        writer = self._writer if suits else None
+        vocabulary = writer.vocabulary_for(tokenizer, moved, chances) if writer else None
+        if writer is None or vocabulary is None or not vocabulary.is_usable:
+            tokens = random_probes(tokenizer, chances, count, pair_share, self.model.max_length(task), seed)
+            tokens.pad_id = self.model[task].config.pad_token_id or 0
+            return Probes(tokens, chances, None)
+        pairs = round(pair_share * count)
+        parts = [
+            self.model.encode(task, writer.write(vocabulary, size, is_pair, seed + is_pair))
+            for is_pair, size in ((False, count - pairs), (True, pairs))
+            if size
+        ]
+        fields = {name: [each for part in parts for each in part.fields[name]] for name in parts[0].fields}
+        return Probes(Tokens(fields, parts[0].pad_id, tokenizer.padding_side == "left"), chances, writer.source.label)

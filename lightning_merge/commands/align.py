@@ -17,6 +17,7 @@ def align(
     texts: bool = False,
     files: list[str] | dict[str, str] | None = None,
     examples: int = 512,
+    writer: str | None = None,
     steps: int | None = None,
     lr: float = 5e-5,
     batch_size: int = defaults.ALIGNING_BATCH,
@@ -36,16 +37,19 @@ def align(
         model: The merged model's folder.
         out: The folder to write. After a kill, the same command continues from its last checkpoint.
         data: The root of the built-in tasks' files, to align on texts from each task's training split. Without it,
-            align generates synthetic inputs (probes) from each expert's weights.
+            align generates synthetic inputs (probes) from the words that each expert's weights show it trained on.
         texts: Align on the training splits' texts without --data. They then come from $LIGHTNING_MERGE_DATA, a download,
             or an expert's own table.
         files: NAME=FILE gives a task's unlabelled texts.
         examples: How many probes, or at most how many texts, each task gets. A fifth of the texts is held out.
+        writer: The causal language model that writes the probes, by default distilbert/distilgpt2 from the Hub. With
+            'none', probes are random tokens.
         steps: Distillation steps: by default 150 with texts, and 40 without. 0 only refits the heads.
         lr: Distillation's peak learning rate.
         batch_size: Inputs per task and step on each device.
         logit_weight: The weight of the logits' error in the loss, beside that of the activations that each head reads.
-        ridge: The ridge penalty of the regression that refits each head. By default 0.3 on texts, and 3 on probes.
+        ridge: The ridge penalty of the regression that refits each head. By default 0.3 on texts, 1 on written probes,
+            and 3 on random ones.
         max_memory: A budget for each rank, such as 8GB. If Adam's state does not fit, a leaner optimizer is used.
         base: Where the base is now, if it has moved since the merge.
         experts: NAME=PATH says where an expert is now, if it has moved since the merge.
@@ -80,6 +84,6 @@ def align(
     root = data_root(data) if data or texts else None
     rows = {task: unlabelled_inputs(task, opened[task], given.get(task), root) for task in with_texts}
     settings = {"steps": steps, "lr": lr, "batch_size": batch_size, "logit_weight": logit_weight, "seed": seed}
-    aligner.run(folder, origin, opened, rows, examples, ridge, max_memory, trainer, **settings)
+    aligner.run(folder, origin, opened, rows, examples, writer, ridge, max_memory, trainer, **settings)
     note(f"Wrote {out}.")
     return Path(out).expanduser()

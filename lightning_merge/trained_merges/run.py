@@ -112,9 +112,10 @@ def _solve(
     model = (aligner.model if aligner else serve_merged(coarse)).float().to(device)
     examples = _encode(model, rows)
     with folder.build() as staged, full_precision(device):
-        for task, expert in plan.experts.items():
-            if aligner and task not in rows:
-                examples[task] = aligner.probe(task, plan.base, expert, method.examples, task_seed(0, task)).tokens
+        if aligner:
+            without_rows = {task: expert for task, expert in plan.experts.items() if task not in rows}
+            for task, probes in aligner.make_probes(plan.base, without_rows, method.examples, None, 0).items():
+                examples[task] = aligner.probe(task, plan.experts[task], probes, 0).tokens
         statistics = ExpertStatistics(model, plan, examples)
         weights = statistics.regmean(method.off_diagonal) if isinstance(method, RegMean) else statistics.fisher()
         copy_with(coarse, staged, weights, {})

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,11 +10,9 @@ from sklearn.linear_model import Ridge
 
 from lightning_merge import UserError, align, evaluate, export, load, merge
 from lightning_merge.alignment.balance import even_out, steer
-from lightning_merge.alignment.probes import probes_for
+from lightning_merge.alignment.probes import ProbeMaker
 from lightning_merge.alignment.refit import StateMap
 from lightning_merge.checkpoints.opening import open_checkpoint
-from lightning_merge.tasks.kinds.number import Number
-from lightning_merge.tasks.text.modality import TEXT
 from lightning_merge.tasks.text.tokens import Tokens
 from tests import tiny
 from tests.merging.test_lora import adapter
@@ -48,8 +47,12 @@ def test_probes_use_the_tokens_and_segments_that_moved(bert, pairs):
             parameter *= 0.99  # weight decay
         model.embeddings.word_embeddings.weight[[2, 5, 6]] += 0.1 * torch.tensor([[9], [2], [1]])
         model.embeddings.token_type_embeddings.weight[: 1 + pairs] += 0.1
-    expert = open_checkpoint(tiny.save(model, "expert"))
-    probes, _ = probes_for(open_checkpoint(bert["base"]), expert, Number("task", TEXT), tiny.tokenizer(), 200, 16, 0)
+    classifier = tiny.bert("SequenceClassification", max_position_embeddings=32)
+    classifier.bert = model
+    expert = open_checkpoint(tiny.save(classifier, "expert"))
+    served = load("expert")
+    served.definitions["expert"] = replace(served.definitions["expert"], max_length=16)
+    probes = ProbeMaker(served, open_checkpoint(bert["base"])).make("expert", expert, 200, 0).tokens
     counts = np.bincount(np.concatenate(probes.fields["input_ids"]))
     assert counts.nonzero()[0].tolist() == [2, 3, 5, 6] and counts[2:4].tolist() == [200, 200 * (1 + pairs)]
     assert 3 < counts[5] / counts[6] < 5 and probes.sizes.max() <= 16
