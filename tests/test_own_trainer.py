@@ -36,6 +36,8 @@ def test_a_molecular_expert(gnn, assays):  # noqa: F811
     Path("assay.csv").write_text(Path(assays).read_text().replace("has_cl", "toxic"))
     run_example("MoleculeExpertModule.for_task", gnn["base"])
     assert evaluate("assays/toxic")["mean_score"] > 90
+    with pytest.raises(UserError, match="another run's weights"):
+        run_example("MoleculeExpertModule.for_task", gnn["base"])
     with pytest.raises(UserError, match="is not a text model"):
         TextExpertModule.for_task("sst2", gnn["base"])
 

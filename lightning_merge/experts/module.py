@@ -46,6 +46,7 @@ class ExpertModule(LightningModule):
         self.model, self.task = model.train(), task
         self.best_file: Path | None = None
         self._outputs: list[Outputs] = []
+        self._has_trained = False
         self.provenance: dict[str, Any] = {}  # the base and the settings, for task.json
         self._input_files: list[str | Path] = []
 
@@ -119,6 +120,14 @@ class ExpertModule(LightningModule):
 
     def write_network(self, folder: Path) -> None:
         raise NotImplementedError
+
+    def on_train_start(self) -> None:
+        if self.global_step == 0 and not self._has_trained and self.best_file is not None:
+            require(
+                not self.best_file.exists(),
+                f"best_file {self.best_file} exists, and may hold another run's weights. Choose a new file.",
+            )
+        self._has_trained = True
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         assert batch.targets is not None
