@@ -46,7 +46,7 @@ def test_one_folder_touches_transformers_internals():
         ("core_model_loading", "Transpose", []),
         ("dynamic_module_utils", "get_class_from_dynamic_module", ["class_reference"]),
         ("pytorch_utils", "Conv1D", ["nf", "nx"]),
-        ("models.auto", "AutoModel._model_mapping.get", ["key", "default"]),
+        ("models.auto", "AutoModel._model_mapping.__getitem__", ["key"]),
     ],
 )
 def test_the_transformers_internals_that_we_use_are_unchanged(module, name, parameters):

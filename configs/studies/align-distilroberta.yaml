@@ -9,6 +9,8 @@ experts: {cola: {max_train_examples: 4000, trainer: {max_epochs: 1}}, mnli: {max
 evaluate: {max_examples: 400}
 rows:
   Aligned with no data, one pooler: null
+  RegMean on texts: null
+  Fisher on texts: null
   Aligned on texts: null
   Control on texts: null
   # RoBERTa's classifiers use no pooler.

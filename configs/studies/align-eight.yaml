@@ -8,5 +8,7 @@ experts: {cola: {trainer: {max_epochs: 3}}, mrpc: {}, qnli: {max_train_examples:
 evaluate: {max_examples: 500}
 rows:
   Aligned with no data, one pooler: null
+  RegMean on texts: null
+  Fisher on texts: null
   Aligned on texts: null
   Control on texts: null

@@ -10,6 +10,8 @@ from lightning_merge.settings import parse_bytes
 from lightning_merge.specs import Role, TensorSpec
 
 _SLACK = 1.5  # what the allocator holds, over the activations that autograd saves
+_MARGIN = 1.25  # measured peaks are up to 15% above the sum of the parts
+_WRITER_BYTES = 1_000_000_000
 _PROBING_TOKENS = 1200  # balancing probes holds about as much as training on this many tokens
 
 
@@ -26,15 +28,13 @@ def must_be_lean(
     weights = sum(spec.size for spec in specs)
     linear = [spec for spec in specs if spec.role is Role.LINEAR]
     widths = [sum(spec.shape) for spec in linear]  # of a layer's input and output together
-    one_batch = _SLACK * batch_size * longest * sum(widths)
-    one_expert = weights + _SLACK * max(
-        _PROBING_TOKENS * sum(widths), 2 * defaults.INFERENCE_BATCH * longest * max(widths)
-    )
-    trained = sum(spec.size for spec in linear)
-    lean, full = (
-        PROCESS_BYTES + 4 * (weights + max(one_expert, training))
-        for training in (trained + one_batch, 3 * trained + tasks * one_batch)
-    )
+    trained, one_batch = sum(spec.size for spec in linear), _SLACK * batch_size * longest * sum(widths)
+    running_expert = _SLACK * max(_PROBING_TOKENS * sum(widths), 2 * defaults.INFERENCE_BATCH * longest * max(widths))
+    # The merged model and one expert. The allocator keeps much of what comes before training, so that counts to the end.
+    before = 4 * 2 * weights + max(4 * running_expert, _WRITER_BYTES)
+    # Lean training adds a gradient, and the copy that Lightning makes to save a checkpoint. Adam's moments are copied too.
+    training = 2 * trained + one_batch, 6 * trained + tasks * one_batch
+    lean, full = (PROCESS_BYTES + _MARGIN * (before + 4 * values) for values in training)
     require(
         lean <= budget,
         f"--max_memory is {format_bytes(budget)}, but aligning this model needs {format_bytes(lean + 5e6)}. "

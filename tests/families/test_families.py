@@ -9,6 +9,7 @@ SAMPLE = {
     "mixtral qwen3_moe deepseek_v3 llava qwen2_vl gemma3": {"fused", "lora", "other tie"},
     "gpt_oss llama4_text qwen3_vl_moe": {"lora", "other tie"},
     "vit resnet convnext clip": {"lora"},
+    "evolla": set(),
     "mamba": {"other tie"},
 }
 
