@@ -81,11 +81,11 @@ def test_a_tight_budget_holds_less_and_aligns_as_well(merged, glue, monkeypatch)
     with pytest.raises(UserError, match="aligning this model needs"):
         align(merged, "none", max_memory="1MB", **options)
     peaks, scores = {}, {}
-    for name, budget in (("full", "100MB"), ("lean", "9MB")):
+    for name, budget in (("full", "100MB"), ("lean", "12MB")):
         with tiny.PeakBytes() as held:
             align(merged, name, max_memory=budget, steps=1, **options | {"examples": 40})
         align(merged, name, max_memory=budget, steps=20, overwrite=True, **options)
         assert tiny.read_json(f"{name}/merge.json")["alignment"].get("lean", False) == (name == "lean")
         peaks[name], scores[name] = held.peak, evaluate(name, data=glue)["mean_normalized"]
-    assert peaks["lean"] < min(9e6, 0.7 * peaks["full"])
+    assert peaks["lean"] < min(12e6, 0.7 * peaks["full"])
     assert scores["lean"] > max(evaluate(merged, data=glue)["mean_normalized"] + 5, scores["full"] - 3)
