@@ -56,7 +56,7 @@ def merge(
         overwrite: Replace the model at --out, or an unfinished merge with other inputs or settings.
         trust_remote_code: Run Python code that a model brings with it.
     """
-    from lightning_merge.merging.hardware import merge_on
+    from lightning_merge.merging.hardware import merge_on, trainer_for
     from lightning_merge.merging.run import MergeRun
 
     options: dict[str, Any] = {
@@ -73,6 +73,7 @@ def merge(
     method = build_method(method)
     needs_data = method.needs != "no data"
     require(needs_data or align or not files, "--files is for --align, and for the methods that need data.")
+    trainer_for(hardware)  # a mistake there should not wait for the models to download
     stage = None
     if align:
         from lightning_merge.alignment.first_stage import FirstStage

@@ -7,13 +7,21 @@ from lightning_merge.devices import choose_device
 from lightning_merge.merging.run import MergeRun
 
 
-def merge_on(hardware: Mapping[str, Any], run: MergeRun) -> None:
-    """`hardware` has the Trainer's devices, accelerator and num_nodes."""
+def trainer_for(hardware: Mapping[str, Any]) -> Any:
+    """A Trainer with these devices, accelerator and num_nodes, or None for one CPU process. Refuses bad settings."""
     if choose_device(hardware["accelerator"]) == "cpu" and hardware["devices"] == hardware["num_nodes"] == 1:
-        # One process has no ranks to coordinate, and importing Lightning would be a fifth of a quick merge.
+        return None  # it has no ranks to coordinate, and importing Lightning would be a fifth of a quick merge
+
+    from lightning_merge.training.launch import build_trainer
+
+    return build_trainer(None, **hardware, barebones=True)
+
+
+def merge_on(hardware: Mapping[str, Any], run: MergeRun) -> None:
+    trainer = trainer_for(hardware)
+    if trainer is None:
         return run.run_alone()
 
     from lightning_merge.merging.module import MergeRunModule
-    from lightning_merge.training.launch import build_trainer
 
-    build_trainer(None, **hardware, barebones=True).predict(MergeRunModule(run))
+    trainer.predict(MergeRunModule(run))

@@ -71,7 +71,7 @@ class MergeRun:
         self.plan = MergePlan(origin, opened, self.method, others, exclude, dtype, own_poolers)
         if len(opened) > 1 and not first_stage and obstacle_to_aligning(self.plan, self.method) is None:
             note("These experts can be aligned: --align recovers most of what a merge loses, and needs no data.")
-        elif len(opened) > 1 and self.plan.layout.shared_pooler():
+        if len(opened) > 1 and self.plan.layout.shared_pooler():
             note(
                 "The tasks will share one pooler. --own_poolers stores one for each, which can keep much more of them."
             )
