@@ -13,6 +13,7 @@ from lightning_merge.commands.load import load
 from lightning_merge.commands.merge import merge
 from lightning_merge.commands.predict import predict
 from lightning_merge.commands.pretrain import pretrain
+from lightning_merge.commands.upload import upload
 from lightning_merge.config_files import read_config
 from lightning_merge.errors import InputWarning, UserError
 from lightning_merge.methods.base import Merged, MergeMethod
@@ -37,7 +38,8 @@ _LAZY = {
     "TaskVectors": "methods.task_vectors",
 }
 __all__ = [  # noqa: RUF022  (in the order of the workflow)
-    "pretrain", "finetune", "inspect", "merge", "align", "gmerge", "evaluate", "predict", "export", "load", "study",
+    "pretrain", "finetune", "inspect", "merge", "align", "gmerge", "evaluate", "predict", "export", "upload", "load",
+    "study",
     "TextExpertModule", "MoleculeExpertModule", "ExpertDataModule", "MergeModule", "GMergingModule",
     "MergeMethod", "Merged", "TaskVectors", "read_config", "UserError", "InputWarning", "__version__",
 ]  # fmt: skip

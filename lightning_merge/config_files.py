@@ -19,7 +19,21 @@ MOST_VALUES = 100_000
 # Paths and names, which stay as typed: a folder may be called 1.10, 010 or 2024_01.
 _TEXT_OPTIONS = {
     *("base", "out", "model", "data", "train", "validation", "test", "input", "output", "json", "extends"),
-    *("task", "inputs", "labels", "exclude", "title", "text", "choose", "keep", "only"),
+    *(
+        "task",
+        "inputs",
+        "labels",
+        "exclude",
+        "title",
+        "text",
+        "choose",
+        "keep",
+        "only",
+        "drop",
+        "repo",
+        "scores",
+        "disagreements",
+    ),
 }
 _NAMED_ENTRIES = {"experts", "files", "tasks", "classes", "rows", "sections"}  # their keys are the user's names
 _OTHERS_SETTINGS = {"method", "trainer", "published"}

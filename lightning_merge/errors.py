@@ -11,6 +11,8 @@ from contextlib import contextmanager
 class UserError(Exception):
     """A problem that the user can fix. The message names the input, the cause and the fix."""
 
+    exit_status = 2
+
 
 class SharedError(UserError):
     """A UserError that every rank raises together, so that only one of them needs to print it."""
@@ -22,7 +24,7 @@ class InputWarning(UserWarning):
 
 @contextmanager
 def reported_errors() -> Iterator[None]:
-    """For a program: a UserError becomes one message and exit status 2."""
+    """For a program: a UserError becomes one message and its exit status."""
     try:
         yield
     except UserError as error:
@@ -30,7 +32,7 @@ def reported_errors() -> Iterator[None]:
         if isinstance(error, SharedError) and os.environ.get("LOCAL_RANK", "0") != "0":
             return
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(error.exit_status)
 
 
 def warn(message: str) -> None:

@@ -13,6 +13,7 @@ from lightning_merge.storage import write_record
 
 MANIFEST = ".lightning_merge.json"
 SCORE_KEYS = {"tasks", "mean_score", "mean_normalized", "worst_normalized"}
+DISAGREEMENT_COLUMNS = ("task", "input", "second_input", "label", "answer", "expert_answer")
 
 _MODEL_CARD = "README.md"  # users edit it in place, so its content counts as well as its name
 _DISPOSABLE = (MANIFEST, "logs/events.out.tfevents.*", "*.DS_Store", "*Thumbs.db")
@@ -63,7 +64,7 @@ def foreign_files(folder: Path) -> list[str]:
     """The files in one of our folders that someone else put there, or a model card that they edited."""
     manifest = _our_record(folder / MANIFEST)
     listed = set(manifest.get("files", ()))
-    if manifest.get("card") != _card_hash(folder):
+    if has_edited_card(folder):
         listed.discard(_MODEL_CARD)
 
     def is_ours(name: str) -> bool:
@@ -74,6 +75,11 @@ def foreign_files(folder: Path) -> list[str]:
         return name.endswith(".json") and is_scores_file(folder / name)
 
     return sorted(name for name in _files_in(folder) if not is_ours(name))
+
+
+def has_edited_card(folder: Path) -> bool:
+    manifest = _our_record(folder / MANIFEST)
+    return bool(manifest) and _card_hash(folder) not in (None, manifest.get("card"))
 
 
 def _written_without_manifest(folder: Path, name: str) -> bool:
@@ -94,6 +100,11 @@ def is_predictions_file(path: Path) -> bool:
     """Whether a CSV file's header ends with the error column that predict adds."""
     with path.open("rb") as handle:
         return handle.readline(1 << 24).rstrip().endswith(b",error")
+
+
+def is_disagreements_file(path: Path) -> bool:
+    with path.open("rb") as handle:
+        return handle.readline(1024).rstrip() == ",".join(DISAGREEMENT_COLUMNS).encode()
 
 
 def _files_in(folder: Path) -> Iterator[str]:

@@ -24,7 +24,7 @@ def progress(description: str, iterable: Iterable[Any] | None = None, **options:
     return tqdm(iterable, desc=description, mininterval=interval, delay=1, disable=not is_first_process(), **options)
 
 
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(title: str, header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     from rich.box import SIMPLE_HEAD
     from rich.console import Console
     from rich.table import Table

@@ -56,7 +56,12 @@ def require_positive(**values: float | None) -> None:
         require(value is None or value > 0, f"--{name} must be above zero, not {value}.")
 
 
-def named_values(given: Sequence[str] | Mapping[str, str] | None, option: str, names: Sequence[str]) -> dict[str, str]:
+def named_values(
+    given: Sequence[str] | Mapping[str, Any] | None,
+    option: str,
+    names: Sequence[str],
+    convert: Callable[[Any], Any] = str,
+) -> dict[str, str]:
     """An option written as NAME=VALUE …, where each NAME is a task. With one task, VALUE alone will do."""
     if not isinstance(given, Mapping):
         entries = [str(each) for each in ([given] if isinstance(given, str) else given or ())]
@@ -68,7 +73,7 @@ def named_values(given: Sequence[str] | Mapping[str, str] | None, option: str, n
     for name in given:
         if name not in names:
             raise unknown(f"task in --{option}:", name, names)
-    return {name: str(value) for name, value in given.items()}
+    return {name: str(convert(value)) for name, value in given.items()}
 
 
 def check_task_name(name: str) -> str:

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from lightning_merge import UserError, load, merge
-from lightning_merge.tasks.kind import KINDS
 from lightning_merge.tasks.registry import MODALITIES
+from lightning_merge.tasks.task import KINDS
 from tests import tiny
 from tests.text.conftest import sentences
 
@@ -24,7 +24,7 @@ def matches(pattern, *exempt):
 
 
 def test_only_kinds_and_modalities_ask_which_one_they_have():
-    names = "|".join([*KINDS, *MODALITIES, *(kind.head for kind in KINDS.values())])
+    names = "|".join([*KINDS, *MODALITIES, *(kind.head for kind in KINDS.values() if kind.head)])
     classes = "|".join(each.__name__ for each in (*KINDS.values(), *map(type, MODALITIES.values())))
     asking = rf"""(==|!=|\bin) \(?"({names})"|(==|!=|\bis|\bis not) (TEXT|MOLECULES)\b|isinstance\(.*\b({classes})\b"""
     assert matches(asking, "tasks/kinds", "tasks/text", "tasks/molecules", "config_files.py") == []

@@ -1,5 +1,5 @@
 # lightning-merge study --config align-distilroberta
-# The data-free rows of align-five, on briefly trained experts of another base.
+# The main rows of align-five, on briefly trained experts of another base.
 extends: align-five
 title: Merging and aligning five DistilRoBERTa experts
 out: out/align-distilroberta
@@ -9,9 +9,8 @@ experts: {cola: {max_train_examples: 4000, trainer: {max_epochs: 1}}, mnli: {max
 evaluate: {max_examples: 400}
 rows:
   Aligned with no data, one pooler: null
-  RegMean on texts: null
+  RegMean with no data: null
   Fisher on texts: null
-  Aligned on texts: null
   Control on texts: null
   # RoBERTa's classifiers use no pooler.
   wudi, own poolers: null

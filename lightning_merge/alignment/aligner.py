@@ -68,6 +68,10 @@ class Aligner:
         **settings: Any,
     ) -> None:
         """The tasks without `texts` get probes, which need the `base`. `settings` are DistilModule's."""
+        asked = {
+            "steps": settings["steps"],
+            "writer": writer,
+        }  # None where the inputs decide, as they must again in a revision
         if settings["steps"] is None:
             settings["steps"] = _STEPS["texts" if texts else "probes"]
         seed = settings["seed"]
@@ -101,10 +105,12 @@ class Aligner:
             "settings": facts,
         }
         module = DistilModule(self.model, self.linear_names, self.targets, **settings)
-        run.fit(module, None, identity, lambda staged: self._write(staged, ridge, facts, device), seed)
+        run.fit(
+            module, None, identity, lambda staged: self._write(staged, ridge, facts | {"asked": asked}, device), seed
+        )
 
     def _tokenize(self, task: str, texts: Rows) -> Tokens:
-        tokens = self.model.encode(task, texts.inputs)
+        tokens = self.model.tokens(task, texts.inputs)
         tokens.report(f"The texts of '{task}'")
         require(
             len(tokens.usable()) >= _FEWEST_TEXTS,

@@ -36,7 +36,7 @@ class HeadInput(NamedTuple):
     @classmethod
     def find(cls, model: TextModel, task: str) -> "HeadInput":
         """The first linear layer to run that belongs to this task alone."""
-        network, kind = model[task], model.kinds.get(task)
+        network, kind = model[task], model.definitions.get(task)
         is_standard = kind is not None and type(network) is class_for(f"AutoModelFor{kind.head}", network.config)
         if kind is None or not is_standard or network.config.is_encoder_decoder:
             raise UserError(
@@ -48,7 +48,7 @@ class HeadInput(NamedTuple):
             for name, layer in network.named_modules():
                 if isinstance(layer, nn.Linear) and id(layer.weight) in owned:
                     hooks.enter_context(layer.register_forward_pre_hook(lambda *_, name=name: called.append(name)))
-            network(**model.encode(task, [("a",)]).batch([0]))
+            network(**model.tokens(task, [("a",)]).batch([0]))
         require(
             called, f"align cannot fit '{task}': its head was merged with the others', so it has no layer of its own."
         )

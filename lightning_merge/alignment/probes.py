@@ -61,7 +61,7 @@ class ProbeMaker:
         return float(segments[0][1] > 0) if segments and segments[0][0] > 0 else 0.5
 
     def make(self, task: str, expert: Checkpoint, count: int, seed: int) -> Probes:
-        kind, tokenizer = self.model.kinds[task], self.model.tokenizer(task)
+        kind, tokenizer = self.model.definitions[task], self.model.tokenizer(task)
         moved = self._movement(expert, next(spec for spec in self._embeddings if spec.per_token))
         chances, pair_share = token_chances(tokenizer, moved), self._pair_share(kind, expert)
         suits = not kind.per_token and (self._reference or len(tokenizer) >= _FEWEST_TOKENS)
@@ -69,11 +69,11 @@ class ProbeMaker:
         vocabulary = writer.vocabulary_for(tokenizer, moved, chances) if writer else None
         if writer is None or vocabulary is None or not vocabulary.is_usable:
             tokens = random_probes(tokenizer, chances, count, pair_share, self.model.max_length(task), seed)
-            tokens.pad_id = self.model[task].config.pad_token_id or 0
+            tokens.pad_id = self.model.pad_id(task)
             return Probes(tokens, chances, None)
         pairs = round(pair_share * count)
         parts = [
-            self.model.encode(task, writer.write(vocabulary, size, is_pair, seed + is_pair))
+            self.model.tokens(task, writer.write(vocabulary, size, is_pair, seed + is_pair))
             for is_pair, size in ((False, count - pairs), (True, pairs))
             if size
         ]

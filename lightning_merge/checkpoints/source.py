@@ -70,6 +70,24 @@ def find_source(reference: str | Path) -> Source:
     )
 
 
+def find_folder_with(file: str, reference: str | Path) -> Path | None:
+    """The folder that a path or Hub id names, if it holds this file. A repository that does is downloaded whole."""
+    path, match = Path(reference).expanduser(), _HUB_ID.fullmatch(str(reference))
+    if path.exists() or match is None or "/" not in match["repository"] or match["subfolder"]:
+        return path if (path / file).exists() else None
+
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    try:
+        hf_hub_download(match["repository"], file, revision=match["revision"])
+    except Exception:  # whatever is wrong with the repository, opening it as a checkpoint will say
+        return None
+    try:
+        return Path(snapshot_download(match["repository"], revision=match["revision"]))
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        raise UserError(f"{reference} could not be downloaded ({first_line(error)}). Run the command again.") from error
+
+
 def _find_weights(folder: Path) -> Path | None:
     return next((folder / name for name in (*ADAPTER_NAMES, *WEIGHT_NAMES) if (folder / name).exists()), None)
 

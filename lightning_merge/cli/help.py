@@ -15,12 +15,25 @@ from lightning_merge.commands.inspect import inspect
 from lightning_merge.commands.merge import merge
 from lightning_merge.commands.predict import predict
 from lightning_merge.commands.pretrain import pretrain
+from lightning_merge.commands.upload import upload
 from lightning_merge.config_files import shipped_configs
 from lightning_merge.errors import UserError
 from lightning_merge.methods import METHODS
 from lightning_merge.studies.command import study
 
-_FUNCTIONS: tuple[Any, ...] = finetune, merge, align, evaluate, predict, export, inspect, gmerge, pretrain, study
+_FUNCTIONS: tuple[Any, ...] = (
+    finetune,
+    merge,
+    align,
+    evaluate,
+    predict,
+    export,
+    upload,
+    inspect,
+    gmerge,
+    pretrain,
+    study,
+)
 COMMANDS = {function.__name__: function for function in _FUNCTIONS}
 
 # Arguments whose keys belong to a class that is slow to import. They are checked when that class is built.

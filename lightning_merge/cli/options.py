@@ -13,7 +13,7 @@ from lightning_merge.errors import UserError, require, unknown
 from lightning_merge.methods import build_method, describe_method, method_settings
 
 _LISTS = {
-    *("experts", "exclude", "inputs", "labels", "tasks", "classes", "files"),
+    *("experts", "exclude", "inputs", "labels", "tasks", "classes", "files", "drop"),
     *("rows", "seeds", "choose", "keep", "only"),
 }
 

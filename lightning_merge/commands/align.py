@@ -7,6 +7,7 @@ from lightning_merge.outputs import OutputFolder
 from lightning_merge.ownership import OutputKind
 from lightning_merge.reporting import note
 from lightning_merge.settings import named_values, require_positive
+from lightning_merge.tables.objects import TableInput, named_files
 
 
 def align(
@@ -15,7 +16,7 @@ def align(
     *,
     data: str | None = None,
     texts: bool = False,
-    files: list[str] | dict[str, str] | None = None,
+    files: list[str] | dict[str, TableInput] | None = None,
     examples: int = 512,
     writer: str | None = None,
     steps: int | None = None,
@@ -60,8 +61,9 @@ def align(
     """
     from lightning_merge.alignment.aligner import Aligner
     from lightning_merge.checkpoints.checkpoint import files_of
+    from lightning_merge.serving.opening import unlabelled_rows
     from lightning_merge.store.merged import MergedFolder
-    from lightning_merge.tasks.catalog import data_root, unlabelled_inputs
+    from lightning_merge.tasks.catalog import data_root
 
     require_positive(lr=lr, batch_size=batch_size, ridge=ridge)
     require(
@@ -70,7 +72,7 @@ def align(
     )
     merged = MergedFolder(model, trust_remote_code)
     aligner = Aligner(merged)
-    given, moved = named_values(files, "files", merged.tasks), named_values(experts, "experts", merged.tasks)
+    given, moved = named_files(files, merged.tasks), named_values(experts, "experts", merged.tasks)
     with_texts = merged.tasks if data or texts else list(given)
     try:
         opened = {task: merged.open_expert(task, moved.get(task), base) for task in merged.tasks}
@@ -82,7 +84,7 @@ def align(
     sources: list[str | Path] = [*merged.files(), *files_of([origin, *opened.values()]), *given.values()]
     folder = OutputFolder(out, OutputKind.MERGED, overwrite, sources)
     root = data_root(data) if data or texts else None
-    rows = {task: unlabelled_inputs(task, opened[task], given.get(task), root) for task in with_texts}
+    rows = {task: unlabelled_rows(task, opened[task], given.get(task), root) for task in with_texts}
     settings = {"steps": steps, "lr": lr, "batch_size": batch_size, "logit_weight": logit_weight, "seed": seed}
     aligner.run(folder, origin, opened, rows, examples, writer, ridge, max_memory, trainer, **settings)
     note(f"Wrote {out}.")

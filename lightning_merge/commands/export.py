@@ -1,11 +1,14 @@
 from pathlib import Path
+from typing import Literal
 
 from lightning_merge import defaults
 from lightning_merge.errors import require
+from lightning_merge.extras import require_extra
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.ownership import OutputKind
 from lightning_merge.reporting import note
-from lightning_merge.settings import parse_bytes
+from lightning_merge.settings import parse_bytes, require_positive
+from lightning_merge.tables.objects import TableInput
 
 
 def export(
@@ -13,20 +16,67 @@ def export(
     out: str,
     task: str | None = None,
     *,
+    format: Literal["transformers", "onnx"] = "transformers",
+    int8: bool = False,
+    files: list[str] | dict[str, TableInput] | None = None,
+    inputs: list[str] | None = None,
+    labels: list[str] | None = None,
+    data: str | None = None,
+    max_examples: int | None = None,
     max_shard_size: int | str = defaults.SHARD_SIZE,
     overwrite: bool = False,
     trust_remote_code: bool = False,
 ) -> Path:
-    """Write one task of a merged model as a plain single-task folder.
+    """Write one task of a merged model as a plain folder, or all of them as one ONNX graph.
 
     Args:
-        model: The merged model's folder.
-        out: The folder to write. transformers.pipeline opens it.
-        task: Which task. Needed if the model has several.
-        max_shard_size: The size at which the output is split into several files.
+        model: The merged model's folder or Hub id. For ONNX, one expert will do too.
+        out: The folder to write.
+        task: Which task. The transformers format needs it if the model has several. ONNX takes all by default.
+        format: transformers gives a folder that transformers.pipeline opens. onnx gives model.onnx, with an output for each task.
+        int8: With ONNX, write model.int8.onnx too, and report what it costs each task on the rows that evaluate would use.
+        files: For --int8, NAME=FILE gives a task's labelled rows.
+        inputs: The input columns of those files, as for evaluate.
+        labels: Their label columns.
+        data: For --int8, the root of the built-in tasks' files.
+        max_examples: For --int8, score only the first rows of each task.
+        max_shard_size: The size at which a transformers folder is split into several files.
         overwrite: Replace the model at --out.
         trust_remote_code: Run Python code that the model brings with it.
     """
+    require(format in ("transformers", "onnx"), f"--format must be transformers or onnx, not '{format}'.")
+    require(format == "onnx" or not int8, "--int8 needs --format onnx.")
+    require(
+        int8 or all(each is None for each in (files, inputs, labels, data, max_examples)),
+        "The options that choose rows are for --int8.",
+    )
+    require_positive(max_examples=max_examples)
+    if format == "transformers":
+        _export_task(model, out, task, parse_bytes(max_shard_size, "--max_shard_size"), overwrite, trust_remote_code)
+        return Path(out).expanduser()
+    require_extra("onnx", "--format onnx")
+
+    from lightning_merge.deployment.onnx_export import OnnxExport
+    from lightning_merge.evaluation.sets import RowChoice
+    from lightning_merge.serving.opening import StoredModel
+
+    stored = StoredModel(model, trust_remote_code)
+    graph, choice = (
+        OnnxExport(stored, task),
+        RowChoice.parse(stored.tasks, {"files": files, "inputs": inputs, "labels": labels}),
+    )
+    folder = OutputFolder(out, OutputKind.EXPORT, overwrite, [*stored.files(), *choice.files.values()])
+    if int8:
+        graph.add_int8(choice, data, max_examples)
+    with folder.build() as staged:
+        graph.write(staged)
+    note(f"Wrote {out}.")
+    return Path(out).expanduser()
+
+
+def _export_task(
+    model: str, out: str, task: str | None, shard_bytes: int, overwrite: bool, trust_remote_code: bool
+) -> None:
     from lightning_merge.store.merged import MergedFolder
 
     merged = MergedFolder(model, trust_remote_code)
@@ -36,8 +86,6 @@ def export(
         "gmerging" not in merged.record,
         f"{model} routes between adapters, so it has no plain form. Use predict or load.",
     )
-    shard_bytes = parse_bytes(max_shard_size, "--max_shard_size")
     with OutputFolder(out, OutputKind.EXPORT, overwrite, merged.files()).build() as folder:
         head.export(folder, shard_bytes)
     note(f"Wrote {out}." + " It has this task's own remainder, and no router." * merged.is_routed)
-    return Path(out).expanduser()

@@ -6,6 +6,7 @@ from lightning_merge.outputs import OutputFolder
 from lightning_merge.ownership import OutputKind
 from lightning_merge.reporting import note
 from lightning_merge.settings import require_positive
+from lightning_merge.tables.objects import TableInput, as_file
 
 
 def finetune(
@@ -14,9 +15,9 @@ def finetune(
     out: str,
     *,
     data: str | None = None,
-    train: str | None = None,
-    validation: str | None = None,
-    test: str | None = None,
+    train: TableInput | None = None,
+    validation: TableInput | None = None,
+    test: TableInput | None = None,
     inputs: list[str] | None = None,
     labels: list[str] | None = None,
     objective: str | None = None,
@@ -44,9 +45,10 @@ def finetune(
         train: Your own table. Without --validation or --test, those rows are held out of it.
         validation: A table on which the best checkpoint is chosen.
         test: A table for evaluate to report on.
-        inputs: One or two text columns, or the SMILES column.
-        labels: The label column. Molecules may have several.
-        objective: The kind of task: classes, binary (yes or no) or number. By default, judged from the labels.
+        inputs: One or two text columns, a column of words, a question and its passage, or the SMILES column.
+        labels: The label columns.
+        objective: The kind of task: classes, binary (yes or no, for any number of labels), number, tokens or span. By
+            default, judged from the labels.
         max_train_examples: Train on a random sample of this many rows.
         max_length: Text only: cut longer inputs to this many tokens. By default the model's limit, up to 512.
         batch_size: Examples per step on each device.
@@ -65,6 +67,7 @@ def finetune(
     from lightning_merge.experts.finetuning import train_expert
 
     require_positive(checkpoint_every=checkpoint_every)
+    train, validation, test = map(as_file, (train, validation, test))
     origin = open_checkpoint(base, None, trust_remote_code, data)
     folder = OutputFolder(
         out, OutputKind.EXPERT, overwrite, [*origin.files(), *filter(None, (train, validation, test))]

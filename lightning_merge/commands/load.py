@@ -13,11 +13,11 @@ def load(
     """Open a merged model, or one expert, to serve every task from one backbone in memory.
 
     Args:
-        model: The model's folder.
+        model: The model's folder or Hub id.
         device: Where to put it, such as cuda:0.
         router: For a G-Merging model, router settings that replace the stored ones.
         trust_remote_code: Run Python code that the model brings with it.
     """
-    from lightning_merge.serving.opening import open_model, to_device
+    from lightning_merge.serving.opening import StoredModel, to_device
 
-    return to_device(open_model(model, trust_remote_code, router), device)
+    return to_device(StoredModel(model, trust_remote_code, router).open(), device)

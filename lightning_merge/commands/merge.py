@@ -1,19 +1,25 @@
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_merge import defaults
 from lightning_merge.commands.align import align as align_model
-from lightning_merge.errors import require
-from lightning_merge.methods import DEFAULT_METHOD, MethodChoice, build_method
+from lightning_merge.errors import UserError, require
+from lightning_merge.methods import DEFAULT_METHOD, MethodChoice, build_method, describe_method
 from lightning_merge.reporting import is_first_process, note
+from lightning_merge.tables.objects import TableInput, named_files
+
+if TYPE_CHECKING:
+    from lightning_merge.merging.revision import Revision
 
 
 def merge(
-    base: str,
-    experts: list[str] | dict[str, str],
-    out: str,
+    base: str | None = None,
+    experts: list[str] | dict[str, str] | None = None,
+    out: str | None = None,
     method: MethodChoice = DEFAULT_METHOD,
     *,
+    model: str | None = None,
+    drop: list[str] | None = None,
     align: bool = False,
     others: Literal["base", "mean", "sum", "rows"] | None = None,
     exclude: list[str] | None = None,
@@ -25,7 +31,7 @@ def merge(
     max_memory: int | str | None = None,
     max_shard_size: int | str = defaults.SHARD_SIZE,
     data: str | None = None,
-    files: list[str] | dict[str, str] | None = None,
+    files: list[str] | dict[str, TableInput] | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     trust_remote_code: bool = False,
@@ -37,6 +43,9 @@ def merge(
         experts: One NAME=PATH or NAME=HUB_ID per expert. Without NAME, its task, folder or repository names it.
         out: The folder to write.
         method: A method's name, {"name": ..., setting: value}, or a MergeMethod.
+        model: An earlier merged model, to merge again with its recorded settings and alignment. --experts then adds or
+            replaces tasks, and --base is needed only if the base has moved.
+        drop: With --model, the tasks to leave out.
         align: After the merge, fit the model to its experts, which recovers most of what the merge lost. It needs no
             data, takes minutes, and implies --own_poolers. For text classifiers, regressors, taggers and question answering.
         others: How to merge the tensors that the method does not take, such as embeddings and norms. base keeps the
@@ -56,28 +65,41 @@ def merge(
         overwrite: Replace the model at --out, or an unfinished merge with other inputs or settings.
         trust_remote_code: Run Python code that a model brings with it.
     """
-    from lightning_merge.merging.hardware import merge_on, trainer_for
+    from lightning_merge.merging.hardware import Hardware
     from lightning_merge.merging.run import MergeRun
 
-    options: dict[str, Any] = {
-        "others": others,
-        "exclude": exclude or (),
-        "own_poolers": own_poolers,
-        "dtype": dtype,
-        "max_memory": max_memory,
-        "max_shard_size": max_shard_size,
-        "overwrite": overwrite,
-        "trust_remote_code": trust_remote_code,
-    }
-    hardware: dict[str, Any] = {"devices": devices, "accelerator": accelerator, "num_nodes": num_nodes}
-    method = build_method(method)
+    if out is None:
+        raise UserError("merge needs --out. See --help.")
+    settings: dict[str, Any] = {"others": others, "exclude": exclude or [], "own_poolers": own_poolers, "dtype": dtype}
+    method, alignment = build_method(method), {}
+    hardware = Hardware(devices, accelerator, num_nodes)  # a mistake there should not wait for the models to download
+    if model is not None:
+        require(
+            not any(settings.values()) and describe_method(method) == describe_method(build_method(DEFAULT_METHOD)),
+            "--model merges with the settings that it recorded. To change them, merge afresh with --base and --experts.",
+        )
+        revision = _revision(model, base, experts, drop, trust_remote_code)
+        base, experts, settings = revision.base, revision.experts, revision.merge_settings
+        method = build_method(settings.pop("method"))
+        if "alignment" in revision.record:
+            align, alignment = (
+                True,
+                revision.alignment_settings(list(experts if data else named_files(files, list(experts)))),
+            )
+    require(model or not drop, "--drop needs --model, the merged model to drop the tasks from.")
+    if base is None or experts is None:
+        raise UserError(
+            f"merge needs --{'experts' if base else 'base'}, or --model to change an earlier merge. See --help."
+        )
+    shared: dict[str, Any] = {"max_memory": max_memory, "overwrite": overwrite, "trust_remote_code": trust_remote_code}
+    options = {**settings, **shared, "max_shard_size": max_shard_size}
     needs_data = method.needs != "no data"
     require(needs_data or align or not files, "--files is for --align, and for the methods that need data.")
-    trainer_for(hardware)  # a mistake there should not wait for the models to download
     stage = None
     if align:
         from lightning_merge.alignment.first_stage import FirstStage
 
+        options["own_poolers"] = settings["own_poolers"] if alignment else True
         stage = FirstStage(base, experts, out, method, data, files, **options)
     if dry_run:
         from lightning_merge.merging.preview import print_plan
@@ -88,14 +110,25 @@ def merge(
             )
     elif stage:
         with stage.merged(hardware) as unaligned:
-            shared = {key: options[key] for key in ("max_memory", "overwrite", "trust_remote_code")}
-            align_model(str(unaligned), out, data=data, files=files, trainer=hardware, **shared)
+            align_model(str(unaligned), out, data=data, files=files, trainer=hardware.settings, **shared, **alignment)
     elif needs_data:
         from lightning_merge.trained_merges.run import merge_with_data
 
-        merge_with_data(base, experts, out, method, options, hardware, data, files)
+        merge_with_data(base, experts, out, method, options, hardware.settings, data, files)
     else:
-        merge_on(hardware, MergeRun(base, experts, out, method, **options))
+        hardware.merge(MergeRun(base, experts, out, method, **options))
     if not (dry_run or align):
         note(f"Wrote {out}.")
     return Path(out).expanduser()
+
+
+def _revision(
+    model: str, base: str | None, experts: Any, drop: list[str] | None, trust_remote_code: bool
+) -> "Revision":
+    from lightning_merge.merging.revision import Revision
+    from lightning_merge.store.merged import MergedFolder
+
+    earlier = MergedFolder(model, trust_remote_code)
+    require("gmerging" not in earlier.record, f"{model} has adapters. Change its tasks with gmerge --model.")
+    require(experts or drop, "With --model, give --experts to add or replace tasks, or --drop to remove some.")
+    return Revision(earlier, base, experts, drop)

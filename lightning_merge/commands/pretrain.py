@@ -7,13 +7,14 @@ from lightning_merge.outputs import OutputFolder
 from lightning_merge.ownership import OutputKind
 from lightning_merge.reporting import note
 from lightning_merge.settings import require_positive
+from lightning_merge.tables.objects import TableInput, as_file
 
 
 def pretrain(
     out: str,
     *,
     tasks: list[str] | None = None,
-    train: str | None = None,
+    train: TableInput | None = None,
     inputs: list[str] | None = None,
     data: str | None = None,
     conv: Literal["gin", "gcn"] = "gin",
@@ -55,6 +56,7 @@ def pretrain(
     require(mask_rate < 1, f"--mask_rate is a share of the atoms, below 1, not {mask_rate}.")
     require(tasks or train, "Give molecules with --tasks or --train.")
     require(len(inputs or ()) <= 1, "Name one SMILES column with --inputs.")
+    train = as_file(train)
     folder = OutputFolder(out, OutputKind.ENCODER, overwrite, [train] if train else [])
     rows = training_molecules(tasks or [], train, inputs, data).sample(max_train_examples, seed)
     settings = {"mask_rate": mask_rate, "lr": lr, "batch_size": batch_size, "seed": seed}

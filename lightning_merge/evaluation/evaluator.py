@@ -1,67 +1,103 @@
 """Scores a model's tasks, and each task's expert on the same rows."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 from safetensors.torch import load_file, save
 from torch import Tensor
 
 from lightning_merge.checkpoints.side_files import settings_hash
 from lightning_merge.errors import UserError, require, warn
-from lightning_merge.evaluation.bootstrap import add_intervals, resampled_ratios
+from lightning_merge.evaluation.comparison import Comparison, interval
 from lightning_merge.evaluation.report import summarise
 from lightning_merge.evaluation.scoring import compute_outputs
-from lightning_merge.evaluation.sets import NOTHING_TO_SCORE, EvaluationSet, read_evaluation_sets
-from lightning_merge.reporting import note
+from lightning_merge.evaluation.sets import NOTHING_TO_SCORE, EvaluationSet, RowChoice, read_evaluation_sets
+from lightning_merge.ownership import DISAGREEMENT_COLUMNS
 from lightning_merge.serving.model import MultiTaskModel
-from lightning_merge.serving.opening import open_model, serve_expert
+from lightning_merge.serving.opening import StoredModel, serve_expert
 from lightning_merge.storage import cache_folder, staged_file
-from lightning_merge.store.merged import MergedFolder, is_merged
+from lightning_merge.tables.writing import csv_writer
 from lightning_merge.tasks.catalog import data_root
 from lightning_merge.tasks.rows import Split
-from lightning_merge.training.every_task import task_seed
 from lightning_merge.training.launch import build_trainer
 from lightning_merge.training.ranks import Ranks
 from lightning_merge.version import VERSION
 
 
 class Evaluator:
-    def __init__(
-        self, model: str, devices: Any, accelerator: str, router: Mapping[str, Any] | None, trust_remote_code: bool
-    ) -> None:
-        self.model = open_model(model, trust_remote_code, router)
-        self.merged = MergedFolder(model, trust_remote_code) if is_merged(model) else None
-        self.trainer = build_trainer(
-            None, devices=devices, accelerator=self.model.modality.device(accelerator), barebones=True
-        )
+    """Reads every task's rows first, so that a mistake in a file does not wait for a model to load."""
 
-    def evaluate(
+    def __init__(
         self,
+        stored: StoredModel,
+        choice: RowChoice,
         data: str | None,
         split: Split,
         most: int | None,
-        bootstrap: int | None,
-        experts: Mapping[str, str],
-        **chosen: Mapping[str, str],
+        labelled: bool = True,
+    ) -> None:
+        require(
+            labelled or stored.merged, "--unlabelled compares a merged model with its experts, and this is one expert."
+        )
+        self.stored, self.merged, self.labelled = stored, stored.merged, labelled
+        self.sets = read_evaluation_sets(stored.heads(), choice, data_root(data), split, most, labelled)
+        require(self.sets, NOTHING_TO_SCORE)
+        self.comparisons: dict[str, Comparison] = {}
+
+    def evaluate(
+        self, experts: Mapping[str, str], resamples: int | None, devices: Any, accelerator: str
     ) -> dict[str, Any]:
-        """`chosen` has evaluate's tasks, classes and files. Every task's rows are read before any is scored."""
-        heads = {name: self.model.definitions.get(name) for name in self.model.tasks}
-        sets = read_evaluation_sets(heads, data_root(data), split, most, **chosen)
-        require(sets, NOTHING_TO_SCORE)
-        scores, ratios = {}, {}
-        for name, labelled in sets.items():
-            outputs = self._outputs(self.model, name, labelled, report=True)
-            expert = outputs if self.merged is None else self._expert_outputs(name, labelled, experts.get(name))
-            scores[name] = _scores(name, labelled, outputs, expert)
-            if bootstrap and expert is not None:
-                ratios[name] = resampled_ratios(labelled, outputs, expert, bootstrap, task_seed(0, name))
-        results = summarise(scores)
-        add_intervals(results, ratios)
-        return results
+        """`experts` has the paths of those that have moved."""
+        modality = next(iter(self.sets.values())).task.modality
+        self.trainer = build_trainer(None, devices=devices, accelerator=modality.device(accelerator), barebones=True)
+        model, figures = self.stored.open(), {}
+        for name, own in self.sets.items():
+            own = replace(own, task=replace(own.task, max_length=model.definition(name).max_length))
+            outputs = self._outputs(model, name, own, report=True)
+            expert = outputs if self.merged is None else self._expert_outputs(name, own, experts.get(name))
+            compared = self.comparisons[name] = Comparison(name, own, outputs, expert)
+            figures[name] = {
+                "metric": own.task.metric,
+                "score": None,
+                "expert_score": None,
+                "examples": len(compared.rows),
+            }
+            figures[name] |= compared.with_labels(resamples) if self.labelled else {}
+            figures[name] |= compared.without_labels(resamples)
+        results = summarise(figures, self.labelled)
+        self._add_intervals(results)
+        return results | ({"model": self.merged.fingerprint()} if self.merged else {})
+
+    def _add_intervals(self, results: dict[str, Any]) -> None:
+        """Gives an `interval` to each task that has a normalized score, and to their capped mean."""
+        scored = {
+            name: each.ratios
+            for name, each in self.comparisons.items()
+            if results["tasks"][name]["normalized"] is not None
+        }
+        resampled = {name: ratios for name, ratios in scored.items() if ratios is not None}
+        for name, ratios in resampled.items():
+            results["tasks"][name]["interval"] = interval(ratios)
+        if resampled and len(resampled) == len(scored):
+            results["mean_capped_interval"] = interval(np.minimum(list(resampled.values()), 100).mean(0))
+
+    def write_disagreements(self, path: Path) -> int:
+        """Returns the number of rows."""
+
+        def cell(answer: Any) -> Any:
+            return json.dumps(answer, ensure_ascii=False) if isinstance(answer, list | dict) else answer
+
+        rows = [(name, *row) for name, each in self.comparisons.items() for row in each.disagreements()]
+        with csv_writer(path) as write:
+            write(DISAGREEMENT_COLUMNS)
+            for name, inputs, *answers in rows:
+                write([name, *(*inputs, "")[:2], *map(cell, answers)])
+        return len(rows)
 
     def _outputs(self, model: MultiTaskModel, name: str, labelled: EvaluationSet, report: bool = False) -> Tensor:
         """The head's outputs for each row, NaN for one that cannot be encoded."""
@@ -108,22 +144,3 @@ class Evaluator:
 
         ranks.on_first(remember)
         return outputs
-
-
-def _scores(name: str, labelled: EvaluationSet, outputs: Tensor, expert_outputs: Tensor | None) -> dict[str, Any]:
-    result = labelled.score(outputs)
-    if result.left_out:
-        note(
-            f"'{name}': left {len(result.left_out)} labels with one class out of the mean: {', '.join(result.left_out[:5])}."
-        )
-    return {
-        "metric": labelled.task.metric,
-        "score": _or_none(result.value),
-        "expert_score": None if expert_outputs is None else _or_none(labelled.score(expert_outputs).value),
-        "examples": int((~outputs[:, 0].isnan()).sum()),
-        "labels_left_out": list(result.left_out),
-    }
-
-
-def _or_none(value: float | None) -> float | None:
-    return None if value is None or math.isnan(value) else value

@@ -6,61 +6,65 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from lightning_merge.errors import UserError, require, warn
+from lightning_merge.errors import UserError, unknown, warn
 from lightning_merge.reporting import note, progress
-from lightning_merge.serving.model import MultiTaskModel
-from lightning_merge.tables.table import Row, Table
+from lightning_merge.serving.model import NO_ANSWERS, MultiTaskModel
+from lightning_merge.serving.opening import StoredModel
+from lightning_merge.tables.columns import Inputs
+from lightning_merge.tables.table import MissingColumn, Row, Table
 from lightning_merge.tables.writing import csv_writer
-from lightning_merge.tasks.catalog import dataset_of, find_built_in
-from lightning_merge.tasks.dataset import Dataset
+from lightning_merge.tasks.catalog import find_built_in, open_table
+from lightning_merge.tasks.task import Task
 
 _CHUNK_ROWS = 4096
 
 
 class TablePredictor:
-    """Answers with one task or, where all tasks read the same inputs, with every task."""
+    """Answers with one task, or with every task whose columns the table has."""
 
-    def __init__(
-        self, model: MultiTaskModel, origin: str, task: str | None, path: str, inputs: list[str] | None
-    ) -> None:
-        self.model, self.is_single = model, bool(task) or len(model.tasks) == 1
-        require(
-            self.is_single or model.modality.tasks_share_inputs,
-            f"{origin} has the tasks {', '.join(model.tasks)}. Choose one with --task.",
-        )
-        self.tasks = {name: model.definition(name) for name in ([task] if task else model.tasks)}
-        self.table = self._open_table(path, inputs)
+    def __init__(self, stored: StoredModel, task: str | None, path: str, inputs: list[str] | None) -> None:
+        heads, self.is_single = stored.heads(), bool(task) or len(stored.tasks) == 1
+        if task and task not in heads:
+            raise unknown("task", task, heads)
+        self.tasks: dict[str, Task] = {}
+        self._columns: dict[str, list[int]] = {}
+        problems = {}
+        for name in [task] if task else heads:
+            try:
+                self._add(name, heads[name], path, inputs)
+            except UserError as error:
+                problems[name] = error
+        if not self.tasks:
+            raise next(iter(problems.values()))
+        for name, problem in problems.items():
+            note(f"Skipping '{name}'. {problem}")
         self.counts: Counter[str] = Counter()
 
-    def _open_table(self, path: str, inputs: list[str] | None) -> Table:
-        name, first = next(iter(self.tasks.items()))
-        if inputs:
-            wanted = (len(first.inputs),) if first.inputs else (1, 2)
-            require(
-                len(inputs) in wanted,
-                f"'{name}' reads {' or '.join(map(str, wanted))} columns, and --inputs has {len(inputs)}.",
-            )
-            return Table(path, inputs)
-        dataset = dataset_of(first) if first.inputs else find_built_in(name) or Dataset()
-        errors = []
-        for columns in dict.fromkeys([*(task.inputs for task in self.tasks.values()), *first.modality.usual_inputs]):
-            try:
-                return dataset.table(replace(first, name=name, inputs=columns, labels=()), path)
-            except UserError as error:
-                errors.append(str(error))
-        raise UserError(errors[0] + (" Name the input columns with --inputs." if "column" in errors[0] else ""))
+    def _add(self, name: str, head: Task | None, path: str, inputs: list[str] | None) -> None:
+        if head is None:
+            raise UserError(f"Task '{name}' {NO_ANSWERS} Export it instead.")
+        known = None if head.inputs or inputs else find_built_in(name)
+        try:
+            task, table = open_table(replace(head, name=name), path, inputs, labels=())
+        except MissingColumn:
+            if known is None:
+                raise
+            task, table = replace(head, labels=()), open_table(known.task(None), path, labels=())[1]
+        if not self.tasks or max(table.wanted) > max(self.table.wanted):  # the one that notices every short row
+            self.table: Table = table
+        self.tasks[name], self._columns[name] = task, table.wanted
 
-    def write(self, path: Path, batch_size: int) -> None:
+    def write(self, model: MultiTaskModel, path: Path, batch_size: int, probabilities: bool) -> None:
         added = [
             column if self.is_single else f"{name}:{column}"
-            for name, task in self.tasks.items()
-            for column in task.answer_columns
+            for name in self.tasks
+            for column in model.definition(name).answer_columns(probabilities)
         ] + ["error"]
         rows = self.table.every_row()
         with csv_writer(path) as write, progress("Predicting", unit=" rows") as bar:
             write([*(f"input:{column}" if column in added else column for column in self.table.columns), *added])
             while chunk := list(islice(rows, _CHUNK_ROWS)):
-                for cells in self._answer(chunk, batch_size):
+                for cells in self._answer(model, chunk, batch_size, probabilities):
                     write(cells)
                 bar.update(len(chunk))
         if self.counts["errors"]:
@@ -70,15 +74,32 @@ class TablePredictor:
         if self.counts["cut"]:
             note(f"Cut {self.counts['cut']} of {self.counts['rows']} texts to the length limit.")
 
-    def _answer(self, chunk: list[Row], batch_size: int) -> Iterator[list[object]]:
-        inputs = [tuple("" if row.error else row.cells[index] for index in self.table.wanted) for row in chunk]
-        examples = self.model.encode(next(iter(self.tasks)), inputs)
-        results = [(task, self.model.run(name, examples, batch_size)) for name, task in self.tasks.items()]
-        self.counts.update(rows=len(chunk), cut=examples.truncated)
+    def _inputs(self, chunk: list[Row]) -> dict[str, list[Inputs]]:
+        """Tasks that read the same get the same list, so that it is encoded once."""
+        inputs: dict[str, list[Inputs]] = {}
+        for name, task in self.tasks.items():
+            own = [
+                task.read_inputs(tuple("" if row.error else row.cells[index] for index in self._columns[name]))
+                for row in chunk
+            ]
+            inputs[name] = next((other for other in inputs.values() if other == own and not task.per_token), own)
+        return inputs
+
+    def _answer(
+        self, model: MultiTaskModel, chunk: list[Row], batch_size: int, probabilities: bool
+    ) -> Iterator[list[object]]:
+        results = model.answer(self._inputs(chunk), batch_size, probabilities)
+        self.counts.update(rows=len(chunk), cut=max(each.truncated for each in results.values()))
+        tasks = {name: model.definition(name) for name in results}
+        blanks = {name: [""] * len(task.answer_columns(probabilities)) for name, task in tasks.items()}
         for index, row in enumerate(chunk):
-            error = row.error or next((result.errors[index] for _, result in results if index in result.errors), "")
+            error = row.error or next((each.errors[index] for each in results.values() if index in each.errors), "")
             self.counts["errors"] += bool(error)
             cells: list[object] = [*row.cells]
-            for task, result in results:
-                cells += [""] * len(task.answer_columns) if error else task.answer_cells(result.values[index].tolist())
+            for name, each in results.items():
+                cells += (
+                    blanks[name]
+                    if index in each.errors
+                    else tasks[name].answer_cells(each.answers[index], probabilities)
+                )
             yield [*cells, error]

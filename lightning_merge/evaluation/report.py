@@ -1,4 +1,4 @@
-"""Normalized scores, as a dictionary, a table and TensorBoard scalars."""
+"""Normalized scores, as a dictionary and as TensorBoard scalars."""
 
 import math
 import os
@@ -9,11 +9,9 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
-from lightning_merge.errors import warn
+from lightning_merge.errors import UserError, warn
 from lightning_merge.ownership import kind_of
-from lightning_merge.reporting import print_table
 from lightning_merge.storage import FORMAT_VERSION, writing
-from lightning_merge.store.merged import MergedFolder
 from lightning_merge.tasks.metrics import LOWER_IS_BETTER
 
 # Below this, in percent, a ratio to the expert's score is mostly noise.
@@ -43,10 +41,10 @@ def _normalize(name: str, result: Mapping[str, Any]) -> tuple[float | None, str 
     return normalize(result["metric"], score, expert), None
 
 
-def summarise(results: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def summarise(results: Mapping[str, Mapping[str, Any]], labelled: bool = True) -> dict[str, Any]:
     tasks = {}
     for name, result in results.items():
-        normalized, flag = _normalize(name, result)
+        normalized, flag = _normalize(name, result) if labelled else (None, "no labels")
         tasks[name] = {**result, "normalized": normalized, "flag": flag}
     scores = [
         each["score"] for each in tasks.values() if each["score"] is not None and each["metric"] not in LOWER_IS_BETTER
@@ -62,42 +60,24 @@ def summarise(results: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     }
 
 
-def print_results(model: str, results: Mapping[str, Any], merged: MergedFolder | None) -> None:
-    def cell(value: float | None) -> str:
-        return "" if value is None else f"{value:.2f}"
+class ScoreTooLow(UserError):
+    exit_status = 1
 
-    def interval(ends: list[float] | None) -> str:
-        return f"{ends[0]:.1f} to {ends[1]:.1f}" if ends else ""
 
-    rows = [
-        [
-            name,
-            each["metric"],
-            each["examples"],
-            *map(cell, (each["score"], each["expert_score"], each["normalized"])),
-            each["flag"] or interval(each.get("interval")),
-        ]
-        for name, each in results["tasks"].items()
-    ]
-    rows.append(["mean", "", "", cell(results["mean_score"]), "", cell(results["mean_normalized"]), ""])
-    rows.append(
-        [
-            "mean, capped at 100",
-            "",
-            "",
-            "",
-            "",
-            cell(results["mean_capped"]),
-            interval(results.get("mean_capped_interval")),
-        ]
-    )
-    rows.append(["worst", "", "", "", "", cell(results["worst_normalized"]), ""])
-    title = (
-        str(model)
-        if merged is None
-        else f"{model} (needs {merged.record['needs']}; stores {merged.record['stores']} per task)"
-    )
-    print_table(title, ["task", "metric", "examples", "score", "expert", "normalized", ""], rows)
+def require_scores(results: Mapping[str, Any], least: float, is_merged: bool) -> None:
+    """--fail_under. A task with no figure fails, so that a missing expert or file cannot pass for a good model."""
+    failures = []
+    for name, each in results["tasks"].items():
+        if each["flag"] == "no labels":
+            value, what = (each.get("estimate_interval") or [each.get("agreement")])[0], "may keep only"
+        else:
+            value, what = (each["normalized"], "keeps") if is_merged else (each["score"], "scores")
+        if value is None or value < least:
+            failures.append(
+                f"'{name}' has no figure ({each['flag']})" if value is None else f"'{name}' {what} {value:.2f}"
+            )
+    if failures:
+        raise ScoreTooLow(f"Under --fail_under {least:g}: {', '.join(failures)}.")
 
 
 def log_results(model: str, split: str, results: Mapping[str, Any]) -> None:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lightning_merge.reporting import progress
 from lightning_merge.serving.model import MultiTaskModel
-from lightning_merge.tasks.examples import Examples
-from lightning_merge.training.batches import Batch, Outputs, Steps, gather_outputs, inference_steps
+from lightning_merge.tasks.examples import Examples, Outputs
+from lightning_merge.training.batches import Batch, Steps, gather_outputs, inference_steps
 from lightning_merge.training.ranks import Ranks
 
 

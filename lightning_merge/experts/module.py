@@ -24,13 +24,14 @@ from lightning_merge.ownership import OutputKind
 from lightning_merge.settings import check_task_name, require_positive
 from lightning_merge.storage import FORMAT_VERSION, staged_file, write_record
 from lightning_merge.store.record import describe_input
+from lightning_merge.tables.objects import as_file
 from lightning_merge.tasks.catalog import TABLE_OPTIONS, data_root, find_task, load_splits, score
-from lightning_merge.tasks.examples import Examples
+from lightning_merge.tasks.examples import Examples, Outputs
 from lightning_merge.tasks.modality import Modality
 from lightning_merge.tasks.registry import MODALITIES
 from lightning_merge.tasks.rows import Rows
 from lightning_merge.tasks.task import Task
-from lightning_merge.training.batches import Batch, Outputs, gather_outputs
+from lightning_merge.training.batches import Batch, gather_outputs
 from lightning_merge.training.every_task import task_seed
 from lightning_merge.training.ranks import Ranks
 
@@ -69,6 +70,7 @@ class ExpertModule(LightningModule):
         origin = base if isinstance(base, Checkpoint) else open_checkpoint(base, None, trust, data)
         require(MODALITIES[origin.modality] is cls.modality, f"{origin} is not a {cls.modality.name} model.")
         table = {key: options.pop(key, None) for key in TABLE_OPTIONS}
+        table |= {key: as_file(table[key]) for key in ("train", "validation", "test")}
         settings = {key: value for key, value in options.items() if value is not None}
         for key in settings.keys() - cls._settings:
             raise UserError(f"--{key} does not apply to {cls.modality.name} models. Leave it out.")
@@ -112,7 +114,7 @@ class ExpertModule(LightningModule):
         raise NotImplementedError
 
     def encode(self, rows: Rows) -> Examples:
-        return self.modality.encode(rows.inputs, getattr(self, "tokenizer", None), self.task.max_length, cache=True)
+        return self.task.encode(rows.inputs, getattr(self, "tokenizer", None), self.task.max_length, cache=True)
 
     def describe_network(self) -> dict[str, Any]:
         """The config from which a reader rebuilds the network."""
@@ -143,7 +145,7 @@ class ExpertModule(LightningModule):
         self._outputs.append((batch.indices, self(batch.inputs).cpu()))
 
     def on_validation_epoch_end(self) -> None:
-        _, targets = self.trainer.datamodule.selection  # type: ignore[attr-defined]
+        examples, targets = self.trainer.datamodule.selection  # type: ignore[attr-defined]
         ranks = Ranks.of(self.trainer)
         outputs = gather_outputs(ranks, self._outputs, len(targets))
         seen = sorted(
@@ -151,7 +153,10 @@ class ExpertModule(LightningModule):
         )
         self._outputs = []
         outputs, targets = outputs[seen], targets[seen]
-        value, loss = score(self.task, outputs, targets).value, float(self.task.loss(outputs, targets))
+        outcomes = self.task.outcomes(
+            outputs, Rows([examples.inputs[index] for index in seen if examples.inputs], targets)
+        )
+        value, loss = score(self.task, outcomes, targets).value, float(self.task.loss(outputs, targets))
         self.log_dict({f"selection/{self.task.metric}": value, "selection/loss": loss})
         if not self.trainer.sanity_checking:
             # The loss breaks ties, and decides when the selection rows hold one class and so have no score.

@@ -18,10 +18,10 @@ from lightning_merge.reporting import note
 from lightning_merge.tables.columns import Inputs, read_columns
 from lightning_merge.tables.table import Table
 from lightning_merge.tasks.catalog import data_root, find_built_in, load_splits
-from lightning_merge.tasks.molecules.datasets import MOLECULENET, OGB, MoleculeNet
 from lightning_merge.tasks.molecules.examples import Molecules, cached
 from lightning_merge.tasks.molecules.featurise import identify
 from lightning_merge.tasks.molecules.modality import MOLECULES
+from lightning_merge.tasks.public.moleculenet import MOLECULENET, OGB, MoleculeNet
 from lightning_merge.tasks.rows import Rows, Split
 from lightning_merge.training.batches import Steps, epoch_steps
 from lightning_merge.training.run import TrainingRun

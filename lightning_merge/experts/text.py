@@ -20,7 +20,7 @@ from lightning_merge.storage import write_json
 from lightning_merge.tasks.rows import Rows
 from lightning_merge.tasks.task import Task
 from lightning_merge.tasks.text.modality import TEXT
-from lightning_merge.tasks.text.tokens import DEFAULT_MAX_LENGTH, length_limit
+from lightning_merge.tasks.text.tokens import DEFAULT_MAX_LENGTH, length_limit, network_inputs
 
 
 class TextExpertModule(ExpertModule):
@@ -73,7 +73,7 @@ class TextExpertModule(ExpertModule):
         return {"max_epochs": 3, "gradient_clip_val": 1.0, "precision": precision}
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
-        return self.task.logits(self.model(**inputs))
+        return self.task.per_row(self.task.logits(self.model(**network_inputs(inputs, self.device))), inputs)
 
     def configure_optimizers(self) -> Any:
         parameters = [each for each in self.parameters() if each.requires_grad]

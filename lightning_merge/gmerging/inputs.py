@@ -18,9 +18,11 @@ from lightning_merge.merging.run import MergeRun
 from lightning_merge.methods import MethodChoice, build_method, method_settings
 from lightning_merge.methods.base import MergeMethod
 from lightning_merge.models.adapters import Router
-from lightning_merge.settings import build, named_values
+from lightning_merge.serving.opening import unlabelled_rows
+from lightning_merge.settings import build
 from lightning_merge.store.merged import MergedFolder
-from lightning_merge.tasks.catalog import data_root, unlabelled_inputs
+from lightning_merge.tables.objects import named_files
+from lightning_merge.tasks.catalog import data_root
 from lightning_merge.tasks.registry import MODALITIES
 from lightning_merge.tasks.rows import Rows
 
@@ -71,7 +73,7 @@ class GMergingInputs:
         self.router = build(
             Router, overlay(earlier.record["gmerging"]["router"] if earlier else {}, router or {}), "router"
         )
-        self._tables, self._root = named_values(files, "files", list(self.experts)), data_root(data)
+        self._tables, self._root = named_files(files, list(self.experts)), data_root(data)
         self._method, self._others = coarse_method(method, self._base.network["conv"], len(self.experts)), others
         self.files: list[Any] = [
             *(earlier.files() if earlier else ()),
@@ -82,8 +84,7 @@ class GMergingInputs:
     @cached_property
     def rows(self) -> dict[str, Rows]:
         return {
-            name: unlabelled_inputs(name, each, self._tables.get(name), self._root)
-            for name, each in self.experts.items()
+            name: unlabelled_rows(name, each, self._tables.get(name), self._root) for name, each in self.experts.items()
         }
 
     @cached_property

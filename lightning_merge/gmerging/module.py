@@ -28,7 +28,7 @@ from lightning_merge.training.batches import Batch
 from lightning_merge.training.every_task import EveryTaskModule, task_seed
 from lightning_merge.training.run import TrainingRun
 
-_SETTINGS = ("rank", "steps", "lr", "batch_size", "seed", "md_weight", "twd_weight")
+SETTINGS = ("rank", "steps", "lr", "batch_size", "seed", "md_weight", "twd_weight")
 _CALIBRATION_MOLECULES = 1024
 _BATCH_STATISTICS_SHARE = 0.4
 
@@ -71,7 +71,7 @@ class GMergingModule(EveryTaskModule):
     @classmethod
     def for_experts(cls, experts: Experts | GMergingInputs, base: str | Path | None = None, **options: Any) -> Self:
         """The module for one epoch of `Trainer.fit`. The arguments are those of `gmerge`, without the Trainer's and `out`."""
-        settings = {name: options.pop(name, inspect.signature(cls).parameters[name].default) for name in _SETTINGS}
+        settings = {name: options.pop(name, inspect.signature(cls).parameters[name].default) for name in SETTINGS}
         require_positive(**{name: settings[name] for name in ("rank", "steps", "lr", "batch_size")})
         inputs = experts if isinstance(experts, GMergingInputs) else GMergingInputs(experts, base, **options)
         molecules = {}
@@ -90,7 +90,7 @@ class GMergingModule(EveryTaskModule):
             raise UserError("Only a module from GMergingModule.for_experts knows the experts' heads, and can be saved.")
         if self.global_rank == 0:
             with OutputFolder(out, OutputKind.MERGED, overwrite, self._inputs.files).build() as folder:
-                settings = {name: getattr(self, name) for name in _SETTINGS}
+                settings = {name: getattr(self, name) for name in SETTINGS}
                 write_gmerged(folder, self._inputs, self.adapters, self.examples, settings)
         return Path(out).expanduser()
 

@@ -1,27 +1,26 @@
 """Runs a data-free merge on the hardware that the user chose."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from lightning_merge.devices import choose_device
 from lightning_merge.merging.run import MergeRun
 
 
-def trainer_for(hardware: Mapping[str, Any]) -> Any:
-    """A Trainer with these devices, accelerator and num_nodes, or None for one CPU process. Refuses bad settings."""
-    if choose_device(hardware["accelerator"]) == "cpu" and hardware["devices"] == hardware["num_nodes"] == 1:
-        return None  # it has no ranks to coordinate, and importing Lightning would be a fifth of a quick merge
+class Hardware:
+    """Refuses bad settings when it is made. One CPU process gets no Trainer: importing Lightning would be a fifth of a quick merge."""
 
-    from lightning_merge.training.launch import build_trainer
+    def __init__(self, devices: int | str | list[int], accelerator: str, num_nodes: int) -> None:
+        self.settings: dict[str, Any] = {"devices": devices, "accelerator": accelerator, "num_nodes": num_nodes}
+        self.trainer: Any = None
+        if choose_device(accelerator) != "cpu" or not devices == num_nodes == 1:
+            from lightning_merge.training.launch import build_trainer
 
-    return build_trainer(None, **hardware, barebones=True)
+            self.trainer = build_trainer(None, **self.settings, barebones=True)
 
+    def merge(self, run: MergeRun) -> None:
+        if self.trainer is None:
+            return run.run_alone()
 
-def merge_on(hardware: Mapping[str, Any], run: MergeRun) -> None:
-    trainer = trainer_for(hardware)
-    if trainer is None:
-        return run.run_alone()
+        from lightning_merge.merging.module import MergeRunModule
 
-    from lightning_merge.merging.module import MergeRunModule
-
-    trainer.predict(MergeRunModule(run))
+        self.trainer.predict(MergeRunModule(run))

@@ -1,20 +1,17 @@
 """What --dry_run prints."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
 
 from lightning_merge.checkpoints.writer import stored_bytes
+from lightning_merge.merging.hardware import Hardware
 from lightning_merge.merging.plan import Treatment
 from lightning_merge.merging.run import MergeRun
 from lightning_merge.merging.schedule import PROCESS_BYTES, Work, assign, imbalance, measure_flops_per_second
 from lightning_merge.reporting import format_bytes, print_table
-from lightning_merge.training.launch import build_trainer
 
 
-def print_plan(hardware: Mapping[str, Any], run: MergeRun) -> None:
-    trainer = build_trainer(None, **hardware, barebones=True)
+def print_plan(hardware: Hardware, run: MergeRun) -> None:
     plan, work = run.plan, run.work
     groups: dict[tuple[str, str, tuple[int, ...]], list[Work]] = defaultdict(list)
     for each in work:

@@ -1,6 +1,6 @@
 """A GNN encoder with a head, and perhaps an adapter, for each task."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, Self
@@ -16,6 +16,7 @@ from lightning_merge.models.gnn import Encoder
 from lightning_merge.models.graphs import GraphBatch
 from lightning_merge.serving.model import SWITCHING, MultiTaskModel
 from lightning_merge.settings import build
+from lightning_merge.store.head import Head
 from lightning_merge.store.merged import MergedFolder
 from lightning_merge.tables.columns import Inputs
 from lightning_merge.tasks.kinds.binary import Binary
@@ -76,6 +77,11 @@ class MoleculeModel(MultiTaskModel):
         head = expert.specs.get("head.weight")
         return _task(name, head.rows, expert.task, expert) if head else None
 
+    @classmethod
+    def task_of_head(cls, head: Head) -> Task | None:
+        weight = head.weights.tensors.get("head.weight")
+        return _task(head.name, weight.shape[0], head.task, head.folder) if weight else None
+
     def _add(
         self,
         task: str,
@@ -127,6 +133,19 @@ class MoleculeModel(MultiTaskModel):
 
     def encode(self, task: str, inputs: Sequence[Inputs]) -> Molecules:
         return MOLECULES.encode(inputs)
+
+    def encoding_of(self, task: str) -> Hashable:
+        return None
+
+    def runner_of(self, tasks: Sequence[str]) -> Callable[[Mapping[str, Any]], dict[str, Tensor]]:
+        def run(batches: Mapping[str, Any]) -> dict[str, Tensor]:
+            if self.adapters is not None or self.before_task is not None:  # each task has its own states
+                return {task: self.outputs(task, batch) for task, batch in batches.items()}
+            distinct = {id(batch): batch for batch in batches.values()}
+            pooled = {key: self.features("", batch) for key, batch in distinct.items()}
+            return {task: self.heads[self.index(task)](pooled[id(batch)]) for task, batch in batches.items()}
+
+        return run
 
     def outputs(self, task: str, batch: Any) -> Tensor:
         index = self.index(task)

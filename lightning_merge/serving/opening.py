@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 
-from lightning_merge.checkpoints.checkpoint import Checkpoint
+from lightning_merge.checkpoints.checkpoint import Checkpoint, files_of
 from lightning_merge.checkpoints.opening import open_experts
 from lightning_merge.devices import choose_device
 from lightning_merge.errors import UserError, first_line, require
 from lightning_merge.serving.model import MultiTaskModel
 from lightning_merge.serving.residuals import attach_residuals
-from lightning_merge.store.merged import MergedFolder, is_merged
+from lightning_merge.store.merged import MergedFolder, find_merged
+from lightning_merge.tasks.catalog import unlabelled_inputs
 from lightning_merge.tasks.molecules.modality import MOLECULES
+from lightning_merge.tasks.rows import Rows
+from lightning_merge.tasks.task import Task
 from lightning_merge.tasks.text.modality import TEXT
 
 
@@ -47,15 +50,41 @@ def serve_merged(merged: MergedFolder, router: Mapping[str, Any] | None = None) 
     return model
 
 
-def open_model(
-    path: str | Path, trust_remote_code: bool = False, router: Mapping[str, Any] | None = None
-) -> MultiTaskModel:
-    merged = MergedFolder(path, trust_remote_code) if is_merged(path) else None
-    require(not router or (merged and "gmerging" in merged.record), f"{path} has no router: only gmerge makes one.")
-    if merged is not None:
-        return serve_merged(merged, router)
-    ((name, expert),) = open_experts([path], None, trust_remote_code).items()
-    return serve_expert(name, expert)
+class StoredModel:
+    """A merged model or one expert, found and described before any weights are read."""
+
+    def __init__(
+        self, reference: str | Path, trust_remote_code: bool = False, router: Mapping[str, Any] | None = None
+    ) -> None:
+        self.reference = reference
+        self.merged = MergedFolder(reference, trust_remote_code) if find_merged(reference) else None
+        require(
+            not router or (self.merged and "gmerging" in self.merged.record),
+            f"{reference} has no router: only gmerge makes one.",
+        )
+        self._router, self._experts = router, {} if self.merged else open_experts([reference], None, trust_remote_code)
+        self.tasks = self.merged.tasks if self.merged else list(self._experts)
+
+    def files(self) -> list[Path]:
+        return self.merged.files() if self.merged else files_of(self._experts.values())
+
+    def heads(self) -> dict[str, Task | None]:
+        """What each task predicts. None for one that `predict` cannot serve."""
+        if self.merged is not None:
+            return {
+                task: model_class_of(self.merged.backbone).task_of_head(self.merged.head(task)) for task in self.tasks
+            }
+        return {task: model_class_of(expert).task_of(task, expert) for task, expert in self._experts.items()}
+
+    def open(self) -> MultiTaskModel:
+        return (
+            serve_merged(self.merged, self._router) if self.merged else serve_expert(*next(iter(self._experts.items())))
+        )
+
+
+def unlabelled_rows(name: str, expert: Checkpoint, file: str | None, root: Path | None) -> Rows:
+    """Inputs like those that an expert trained on: from `file`, or from its training split."""
+    return unlabelled_inputs(name, expert, model_class_of(expert).task_of(name, expert), file, root)
 
 
 def to_device(model: MultiTaskModel, device: str) -> MultiTaskModel:

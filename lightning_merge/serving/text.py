@@ -1,6 +1,6 @@
 """transformers models that share one backbone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,18 +11,23 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from lightning_merge.checkpoints.hf.architecture import Architecture
+from lightning_merge.checkpoints.hf.model_config import differences
 from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
+from lightning_merge.checkpoints.side_files import Files, sentence_files
 from lightning_merge.checkpoints.task_record import TaskRecord
-from lightning_merge.errors import require
+from lightning_merge.errors import UserError, require
+from lightning_merge.reporting import note
 from lightning_merge.serving.model import SWITCHING, MultiTaskModel
+from lightning_merge.serving.one_pass import OnePass
+from lightning_merge.serving.pooling import Pooling
 from lightning_merge.store.head import TransformerHead
 from lightning_merge.store.merged import MergedFolder
 from lightning_merge.tables.columns import Inputs
-from lightning_merge.tasks.kind import KINDS, Kind
+from lightning_merge.tasks.examples import Examples
 from lightning_merge.tasks.registry import task_from_record
-from lightning_merge.tasks.task import Task
+from lightning_merge.tasks.task import KINDS, Task
 from lightning_merge.tasks.text.modality import TEXT
-from lightning_merge.tasks.text.tokens import DEFAULT_MAX_LENGTH, Tokens, length_limit
+from lightning_merge.tasks.text.tokens import DEFAULT_MAX_LENGTH, Tokens, length_limit, network_inputs
 
 
 class TextModel(MultiTaskModel):
@@ -32,8 +37,10 @@ class TextModel(MultiTaskModel):
 
     def __init__(self) -> None:
         super().__init__()
-        self.kinds: dict[str, Kind] = {}  # the tasks that `align` can fit
         self.networks = nn.ModuleList()
+        self.poolings = nn.ModuleDict()  # of the tasks without a head, by their number
+        self._groups: dict[str, int] = {}  # equal where the configs make the backbone compute the same
+        self._passes: dict[tuple[str, ...], OnePass] = {}
         self._tokenizers: dict[str, Any] = {}
         # Canonical name → the tensor's name in a network, and whether all tasks share it.
         self._places: dict[str, dict[str, tuple[str, bool]]] = {}
@@ -49,7 +56,9 @@ class TextModel(MultiTaskModel):
                 if head.is_shared(spec) and spec.name not in shared:
                     shared[spec.name] = head.read(spec)
                 state[key] = shared[spec.name] if head.is_shared(spec) else head.read(spec)
-            model._add(task, head.architecture, state, head.tokenizer, head.task, head.folder)
+            model._add(
+                task, head.architecture, state, head.tokenizer, head.task, head.folder, sentence_files(head.folder)
+            )
             names = {head.architecture.find(key): key for key in model[task].state_dict()}
             specs = [spec for spec in head.specs().values() if spec.name in names]
             model._places[task] = {spec.name: (names[spec.name], head.is_shared(spec)) for spec in specs}
@@ -67,17 +76,23 @@ class TextModel(MultiTaskModel):
         state = {slots[each].key: expert.read(each) for each in expert.stored_names() if each in slots}
         tokenizer = expert.base.tokenizer if expert.tokenizer is None and expert.base else expert.tokenizer
         model = cls()
-        model._add(name, expert.architecture, state, tokenizer, expert.task, expert.source.folder)
+        model._add(
+            name, expert.architecture, state, tokenizer, expert.task, expert.source.folder, expert.sentence_files()
+        )
         return model
 
     @classmethod
     def task_of(cls, name: str, expert: TransformerCheckpoint) -> Task | None:
-        kind = _kind(name, expert.architecture, expert.task, expert)
-        return kind if isinstance(kind, Task) else None
+        return _task(name, expert.architecture, expert.task, expert)
+
+    @classmethod
+    def task_of_head(cls, head: TransformerHead) -> Task | None:
+        return _task(head.name, head.architecture, head.task, head.folder)
 
     @classmethod
     def can_align(cls, name: str, expert: TransformerCheckpoint) -> bool:
-        return not expert.config.is_encoder_decoder and _kind(name, expert.architecture, None, expert) is not None
+        task = _task(name, expert.architecture, None, expert)
+        return not expert.config.is_encoder_decoder and task is not None and bool(task.head)
 
     def _add(
         self,
@@ -87,6 +102,7 @@ class TextModel(MultiTaskModel):
         tokenizer: Any,
         record: TaskRecord | None,
         folder: Path,
+        modules: Files,
     ) -> None:
         config = architecture.config
         network = type(architecture.model).from_pretrained(
@@ -96,15 +112,28 @@ class TextModel(MultiTaskModel):
             network.generation_config = GenerationConfig.from_pretrained(folder)
         network.register_forward_pre_hook(partial(self._prepare, task), with_kwargs=True)
         network.register_forward_hook(self._release, always_call=True)
+        alike = (
+            other for other in self.tasks if not differences(self[other].config, config, architecture.backbone_class)
+        )
+        self._groups[task] = next((self._groups[other] for other in alike), len(self.tasks))
         self.tasks.append(task)
         self.networks.append(network)
         self._tokenizers[task] = tokenizer
-        if (kind := _kind(task, architecture, record, folder)) is not None:
-            self.kinds[task] = kind
-        if isinstance(kind, Task):
-            self.definitions[task] = kind
+        definition = _task(task, architecture, record, folder)
+        if definition is not None and not definition.head:
+            definition = self._with_pooling(definition, modules)
+        if definition is not None:
+            self.definitions[task] = definition
             if tokenizer is not None:
-                self.definitions[task] = replace(kind, max_length=self.max_length(task))
+                self.definitions[task] = replace(definition, max_length=self.max_length(task))
+
+    def _with_pooling(self, task: Task, modules: Files) -> Task | None:
+        try:
+            pooling = self.poolings[str(self.index(task.name))] = Pooling(modules)
+        except UserError as error:
+            note(f"'{task.name}' can be exported but gives no embeddings here: {error}.")
+            return None
+        return replace(task, max_length=pooling.max_length)
 
     def _prepare(self, task: str, network: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
         if self.before_task is not None:
@@ -153,23 +182,66 @@ class TextModel(MultiTaskModel):
         recorded = self.definitions[task].max_length if task in self.definitions else None
         return recorded or min(length_limit(self._require_tokenizer(task), self[task]), DEFAULT_MAX_LENGTH)
 
-    def encode(self, task: str, inputs: Sequence[Inputs]) -> Tokens:
+    def encode(self, task: str, inputs: Sequence[Inputs]) -> Examples:
+        if task not in self.definitions:
+            return self.tokens(task, inputs)
+        return self._padded(
+            task, self.definitions[task].encode(inputs, self._require_tokenizer(task), self.max_length(task))
+        )
+
+    def tokens(self, task: str, inputs: Sequence[Inputs]) -> Tokens:
+        """One sequence for each input, cut to the length limit, whatever the kind of task."""
+        return self._padded(task, TEXT.encode(inputs, self._require_tokenizer(task), self.max_length(task)))
+
+    def _padded(self, task: str, examples: Any) -> Any:
+        examples.pad_with(self.pad_id(task))
+        return examples
+
+    def pad_id(self, task: str) -> int:
         config = self[task].config
-        tokens = TEXT.encode(inputs, self._require_tokenizer(task), self.max_length(task))
-        # A decoder finds its last real token by this id.
-        if config.pad_token_id is None:
-            config.pad_token_id = self.tokenizer(task).eos_token_id
-        tokens.pad_id = config.pad_token_id or 0
-        return tokens
+        if config.pad_token_id is None:  # a decoder finds its last real token by this id
+            config.pad_token_id = self._require_tokenizer(task).eos_token_id
+        return config.pad_token_id or 0
 
-    def outputs(self, task: str, batch: Mapping[str, Tensor]) -> Tensor:
-        network = self[task]
-        return self.kinds[task].logits(network(**{name: value.to(network.device) for name, value in batch.items()}))
+    def encoding_of(self, task: str) -> Hashable:
+        return id(self.tokenizer(task)), self.max_length(task), self.pad_id(task), type(self.definition(task)).encode
+
+    def logits(self, task: str, inputs: Mapping[str, Tensor], network: Any = None) -> Tensor:
+        """For each sequence. `network` stands in for the task's own."""
+        logits = self.definition(task).logits((network or self[task])(**inputs))
+        place = str(self.index(task))
+        return self.poolings[place](logits, inputs["attention_mask"]) if place in self.poolings else logits
+
+    def outputs(self, task: str, batch: Mapping[str, Tensor], network: Any = None) -> Tensor:
+        return self.definition(task).per_row(
+            self.logits(task, network_inputs(batch, self[task].device), network), batch
+        )
+
+    def one_pass(self, tasks: Sequence[str]) -> OnePass:
+        groups: Mapping[str, Hashable] = self._groups if self.before_task is None else {task: task for task in tasks}
+        return OnePass({task: self[task] for task in tasks}, {task: groups[task] for task in tasks})
+
+    def runner_of(self, tasks: Sequence[str]) -> Callable[[Mapping[str, Any]], dict[str, Tensor]]:
+        if (key := tuple(tasks)) not in self._passes:
+            self._passes[key] = self.one_pass(tasks)
+
+        def run(batches: Mapping[str, Any]) -> dict[str, Tensor]:
+            networks = self._passes[key].networks()
+            return {task: self.outputs(task, batch, networks[task]) for task, batch in batches.items()}
+
+        return run
 
 
-def _kind(name: str, architecture: Architecture, record: TaskRecord | None, origin: object) -> Kind | None:
+def _task(name: str, architecture: Architecture, record: TaskRecord | None, origin: object) -> Task | None:
     """From task.json or, for an expert from elsewhere, from its class and config. None if no kind has its head."""
     if record is not None and "objective" in record:
         return task_from_record(record, origin)
-    kinds = (kind for kind in KINDS.values() if architecture.class_name.endswith(f"For{kind.head}"))
+    is_bare = (
+        architecture.class_name == architecture.backbone_class.__name__ and not architecture.config.is_encoder_decoder
+    )
+    kinds = (
+        kind
+        for kind in KINDS.values()
+        if (architecture.class_name.endswith(f"For{kind.head}") if kind.head else is_bare)
+    )
     return next(filter(None, (kind.from_config(name, TEXT, architecture.config) for kind in kinds)), None)

@@ -1,11 +1,14 @@
 """Reads a merged model's folder."""
 
+import json
 from pathlib import Path
+
+import xxhash
 
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.layout import MERGE_FILE
 from lightning_merge.checkpoints.opening import open_checkpoint
-from lightning_merge.checkpoints.source import Source, find_source
+from lightning_merge.checkpoints.source import Source, find_folder_with, find_source
 from lightning_merge.checkpoints.tensor_files import ADAPTER_NAMES
 from lightning_merge.errors import require, unknown
 from lightning_merge.ownership import is_scores_file
@@ -22,6 +25,11 @@ def is_merged(path: str | Path) -> bool:
     return (Path(path).expanduser() / MERGE_FILE).exists()
 
 
+def find_merged(reference: str | Path) -> Path | None:
+    """The folder of a merged model, given as a path or a Hub id."""
+    return find_folder_with(MERGE_FILE, reference)
+
+
 def write_description(folder: Path, record: MergeRecord) -> None:
     write_record(folder / MERGE_FILE, record)
     (folder / "README.md").write_text(model_card(record), encoding="utf-8")
@@ -29,9 +37,11 @@ def write_description(folder: Path, record: MergeRecord) -> None:
 
 class MergedFolder:
     def __init__(self, path: str | Path, trust_remote_code: bool = False) -> None:
-        self.path = Path(path).expanduser()
+        self.path = find_merged(path) or Path(path).expanduser()
         require(self.path.exists(), f"{path} does not exist. Give the folder that 'lightning-merge merge' wrote.")
-        require(is_merged(path), f"{path} has no {MERGE_FILE}. Give the folder that 'lightning-merge merge' wrote.")
+        require(
+            is_merged(self.path), f"{path} has no {MERGE_FILE}. Give the folder that 'lightning-merge merge' wrote."
+        )
         self.record = read_merge_record(self.path)
         self.tasks = [check_task_name(task) for task in self.record["experts"]]
         self.trust_remote_code = trust_remote_code
@@ -52,6 +62,10 @@ class MergedFolder:
         ]
         names = (path.relative_to(self.path).as_posix() for path in paths)
         return {name: self.path / name for name in names if not name.startswith(".")}
+
+    def fingerprint(self) -> str:
+        """Of the record, which holds the inputs' hashes and every setting. It ties a file of scores to this model."""
+        return xxhash.xxh3_64_hexdigest(json.dumps(self.record, sort_keys=True).encode())
 
     def head(self, task: str) -> Head:
         if task not in self.tasks:

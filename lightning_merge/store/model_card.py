@@ -1,6 +1,7 @@
 """The README.md of a merged model."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,18 @@ def _origin(entry: InputRecord) -> str:
     return re.split(r"[\\/]", entry["source"])[-1]
 
 
-def model_card(record: MergeRecord) -> str:
+def scores_section(scores: Mapping[str, Any]) -> str:
+    """`scores` is what `evaluate --json` wrote."""
+    return render(
+        Path(__file__).with_name("scores.md.jinja"),
+        tasks=scores["tasks"],
+        number=lambda value: "" if value is None else f"{value:.1f}",
+    )
+
+
+def model_card(
+    record: MergeRecord, location: str = "path/to/this/folder", scores: Mapping[str, Any] | None = None
+) -> str:
     front: dict[str, Any] = {"tags": ["merge", "lightning_merge"]}
     inputs = record["base"], *record["experts"].values()
     if on_hub := ["/".join(entry["source"].split("/")[:2]) for entry in inputs if entry["revision"]]:
@@ -29,5 +41,7 @@ def model_card(record: MergeRecord) -> str:
         front=yaml.safe_dump(front, sort_keys=False),
         settings=yaml.safe_dump(settings, sort_keys=False),
         origin=_origin,
+        location=location,
+        scores=scores_section(scores) if scores else "",
         number=lambda value: "" if value is None else f"{value:.3f}",
     )

@@ -19,7 +19,7 @@ from lightning_merge.checkpoints.opening import (
 )
 from lightning_merge.config_files import overlay
 from lightning_merge.errors import UserError, require
-from lightning_merge.evaluation.sets import NOTHING_TO_SCORE, read_evaluation_sets
+from lightning_merge.evaluation.sets import NOTHING_TO_SCORE, RowChoice, read_evaluation_sets
 from lightning_merge.gmerging.inputs import coarse_method
 from lightning_merge.methods import build_method, describe_method
 from lightning_merge.models.adapters import Router
@@ -40,7 +40,7 @@ from lightning_merge.training.launch import build_trainer
 
 _SET_BY_STUDY = {
     *("base", "experts", "model", "out", "json", "split", "data"),
-    *("overwrite", "dry_run", "trust_remote_code"),
+    *("overwrite", "dry_run", "trust_remote_code", "unlabelled", "disagreements", "fail_under", "drop", "remerge"),
 }
 _WITHOUT_EFFECT = {"checkpoint_every", "max_shard_size", "align"}
 _DESCRIPTIONS = ("config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json")
@@ -156,10 +156,10 @@ class Planner:
 
     def _require_scorable(self, options: Mapping[str, Any]) -> None:
         """Makes evaluate's own checks on the reused experts, before anything is merged."""
-        chosen = [named_values(options.get(key), key, list(self.experts)) for key in ("tasks", "classes", "files")]
-        question = json.dumps([options["split"], chosen])
+        choice = RowChoice.parse(list(self.experts), options)
+        question = json.dumps([options["split"], vars(choice)])
         if self._reused and question not in self._scorable:
-            sets = read_evaluation_sets(self._reused, data_root(self.data), options["split"], None, *chosen)
+            sets = read_evaluation_sets(self._reused, choice, data_root(self.data), options["split"], None)
             require(sets or self.training, NOTHING_TO_SCORE)
             self._scorable.add(question)
 

@@ -1,6 +1,5 @@
 """Label cells as numbers. A row or cell without a label is NaN."""
 
-import json
 import math
 import re
 import unicodedata
@@ -46,16 +45,6 @@ def class_key(cell: str) -> str:
     return key.removesuffix(".") or key
 
 
-def is_list(cell: str) -> bool:
-    """Whether a cell holds several values, as JSON or as Python prints them."""
-    if not cell.lstrip().startswith(("[", "{")):
-        return False
-    try:
-        return isinstance(json.loads(cell.replace("'", '"')), list | dict)
-    except (ValueError, RecursionError):
-        return False
-
-
 def is_signed(cells: Cells) -> bool:
     """In a column of only -1 and 1, -1 is the negative class. Elsewhere it means unlabelled."""
     return {class_key(cell) for cell in {cell for _, cell in cells} if not is_missing(cell)} == {"-1", "1"}
@@ -71,7 +60,7 @@ def warn_of_minus_ones(table: Table, columns: Sequence[Cells]) -> None:
         warn(f"{table.path} has {ignored} labels of -1, which means unlabelled. If -1 is a class, rename it.")
 
 
-def _refuse(table: Table, column: str, line: int, cell: str, problem: str) -> UserError:
+def bad_cell(table: Table, column: str, line: int, cell: str, problem: str) -> UserError:
     return UserError(f"{table.path}, line {line}: '{cell[:80]}' in column '{column}' {problem}")
 
 
@@ -79,20 +68,24 @@ def parse_numbers(table: Table, column: str, cells: Cells) -> list[float]:
     present = [(line, _plain(cell)) for line, cell in cells if not is_missing(cell)]
     for line, cell in present:
         if not is_number(cell) or not math.isfinite(number_in(cell)):
-            raise _refuse(table, column, line, cell, "is not a plain number. Fix the cell, or empty it.")
+            raise bad_cell(table, column, line, cell, "is not a plain number. Fix the cell, or empty it.")
     commas, points = ([each for each in present if mark in each[1]] for mark in ",.")
     if commas and points:
-        raise _refuse(table, column, *commas[0], f"has a comma, and line {points[0][0]} a point. Use one decimal mark.")
+        raise bad_cell(
+            table, column, *commas[0], f"has a comma, and line {points[0][0]} a point. Use one decimal mark."
+        )
     doubtful = points if table.delimiter == ";" else commas
     if doubtful and all(_GROUPED.fullmatch(cell) for _, cell in doubtful):
-        raise _refuse(
+        raise bad_cell(
             table, column, *doubtful[0], "may be a decimal or thousands. Save numbers without grouping, as 1234.5."
         )
     return [math.nan if is_missing(cell) else number_in(cell) for _, cell in cells]
 
 
-def parse_classes(table: Table, column: str, cells: Cells, classes: Sequence[str], by_index: bool) -> list[float]:
-    """`by_index` also accepts 0, 1, … for the classes in order."""
+def parse_classes(
+    table: Table, column: str, cells: Cells, classes: Sequence[str], by_index: bool, fix: str = ""
+) -> list[float]:
+    """`by_index` also accepts 0, 1, … for the classes in order. `fix` ends the message for an unknown class."""
     indices = {str(index): index for index in range(len(classes))} if by_index else {}
     indices |= {class_key(name): index for index, name in enumerate(classes)}
     keys = {cell: class_key(cell) for cell in {cell for _, cell in cells}}
@@ -105,7 +98,7 @@ def parse_classes(table: Table, column: str, cells: Cells, classes: Sequence[str
     for line, cell in cells:
         index = indices.get(keys[cell], math.nan if is_unlabelled(cell) else None)
         if index is None:
-            raise _refuse(table, column, line, cell, f"is none of the classes {', '.join(classes[:20])}.")
+            raise bad_cell(table, column, line, cell, f"is none of the classes {', '.join(classes[:20])}.{fix}")
         values.append(float(index))
     return values
 
@@ -119,7 +112,7 @@ def parse_binary(table: Table, column: str, cells: Cells) -> list[float]:
     meanings = {cell: words.get(class_key(cell)) for cell in {cell for _, cell in cells}}
     for line, cell in cells:
         if meanings[cell] is None and cell and not (is_missing(cell) or is_unlabelled(cell)):
-            raise _refuse(
+            raise bad_cell(
                 table, column, line, cell, "is not 0, 1 or empty. For a measured value, pass --objective number."
             )
     return [math.nan if (value := meanings[cell]) is None else value for _, cell in cells]

@@ -1,11 +1,15 @@
 """The table formats that name each row's fields. Each yields (line, fields), or (line, why it cannot be read)."""
 
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 Opener = Callable[[str], IO[Any]]  # takes a mode
 Records = Iterator[tuple[int, dict[str, Any] | str]]
+
+
+_SQUAD = re.compile(r'\{\s*("version"\s*:[^,]*,\s*)?"data"\s*:\s*\[\s*\{.*"paragraphs"', re.DOTALL)
 
 
 class _TypedFloat(float):
@@ -19,16 +23,28 @@ class _TypedFloat(float):
 
 
 def json_records(open_file: Opener) -> Records:
-    """One object on each line, or a file that is one array of objects."""
+    """One object on each line, one array of objects, or SQuAD's nested articles."""
     with open_file("rt") as handle:
-        is_array = handle.read(4096).lstrip().startswith("[")
+        start = handle.read(4096).lstrip()
         handle.seek(0)
-        records = json.load(handle, parse_float=_TypedFloat) if is_array else map(_parse_line, handle)
+        records: Iterable[Any] = map(_parse_line, handle)
+        if start.startswith("["):
+            records = json.load(handle, parse_float=_TypedFloat)
+        elif _SQUAD.match(start):
+            records = _squad_questions(json.load(handle))
         for number, record in enumerate(records, start=1):
             if isinstance(record, Exception):
                 yield number, f"not JSON ({record})"
             elif record is not None:
                 yield number, record if isinstance(record, dict) else "not a JSON object"
+
+
+def _squad_questions(content: Any) -> list[dict[str, Any]]:
+    try:
+        paragraphs = [paragraph for article in content["data"] for paragraph in article["paragraphs"]]
+        return [{**question, "context": each["context"]} for each in paragraphs for question in each["qas"]]
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"it starts as SQuAD's files do, but breaks their layout at {error}") from error
 
 
 def _parse_line(line: str) -> Any:

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from lightning_merge.errors import UserError, first_line, require, unknown
-from lightning_merge.tables import records
+from lightning_merge.tables import excel, records
 
 MAX_CELL_CHARACTERS = 10_000_000
 DELIMITED = (".csv", ".tsv", ".txt", ".tab")
-FORMATS = (*DELIMITED, ".jsonl", ".ndjson", ".json", ".parquet", ".smi", ".sdf")
+WORKBOOKS = (".xlsx", ".xlsm")
+FORMATS = (*DELIMITED, ".jsonl", ".ndjson", ".json", ".parquet", *WORKBOOKS, ".smi", ".sdf")
 
 BROKEN_TEXT = "the text holds half of a Unicode character (a lone surrogate)"
 
@@ -27,6 +28,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+
+
+class MissingColumn(UserError):
+    """A table lacks a column that was asked for."""
 
 
 class Row(NamedTuple):
@@ -92,13 +97,13 @@ class Table:
     def index(self, name: str) -> int:
         matches = find_column(self.columns, name)
         if not matches:
-            raise unknown(f"column in {self.path}:", name, self.columns)
+            raise MissingColumn(str(unknown(f"column in {self.path}:", name, self.columns)))
         require(len(matches) == 1, f"{self.path} has {len(matches)} columns named '{name}'. Rename all but one.")
         return matches[0]
 
     def __iter__(self) -> Iterator[Row]:
         """The rows to learn from: not the empty ones, nor the header where joined files repeat it."""
-        repeats_header = self.format in DELIMITED
+        repeats_header = self.format in DELIMITED + WORKBOOKS
         for row in self.every_row():
             is_empty = row.readable and not "".join(row.cells).strip()
             if not is_empty and not (repeats_header and row.cells == self.columns):
@@ -106,11 +111,16 @@ class Table:
 
     def every_row(self) -> Iterator[Row]:
         with self._reading():
-            for line, cells in self._delimited_rows() if self.format in DELIMITED else self._record_rows():
+            for line, cells in self._cells():
                 if isinstance(cells, str):
                     yield Row(line, [""] * len(self.columns), cells, readable=False)
                 else:
                     yield self._fit(line, cells)
+
+    def _cells(self) -> Iterator[tuple[int, list[str] | str]]:
+        if self.format in WORKBOOKS:
+            return self._sheet_rows()
+        return self._delimited_rows() if self.format in DELIMITED else self._record_rows()
 
     def _fit(self, line: int, cells: list[str]) -> Row:
         width, error = len(self.columns), ""
@@ -139,6 +149,8 @@ class Table:
         return opener(self.path, mode, **({"encoding": "utf-8-sig", "newline": ""} if mode == "rt" else {}))
 
     def _find_header(self, wanted: Sequence[str]) -> list[str]:
+        if self.format in WORKBOOKS:
+            return self._find_sheet(wanted)
         if self.format not in DELIMITED:
             return self._record_columns(wanted)
         with self.open() as handle:
@@ -201,6 +213,34 @@ class Table:
                     f"and hold at most {MAX_CELL_CHARACTERS:,} characters."
                 ) from error
 
+    def _find_sheet(self, wanted: Sequence[str]) -> list[str]:
+        """The header of the one sheet that has the wanted columns, or else the nearest, so that the error can list it."""
+
+        def fit(cells: list[str]) -> tuple[int, bool]:
+            return sum(bool(find_column(cells, name)) for name in wanted), sum(map(bool, cells)) > 1
+
+        headers = {
+            sheet: max(enumerate(rows), key=lambda numbered: fit(numbered[1]))
+            for sheet, rows in excel.first_rows(self.open, _HEADER_WITHIN_LINES).items()
+            if any(map(any, rows))
+        }
+        require(headers, f"{self.path} is empty.")
+        fitting = [sheet for sheet, (_, cells) in headers.items() if fit(cells)[0] == len(wanted)]
+        require(
+            len(fitting) < 2,
+            f"{self.path} has these columns on {len(fitting)} sheets: {', '.join(fitting)}. Hide or delete all but one.",
+        )
+        self._sheet = max(headers, key=lambda sheet: fit(headers[sheet][1]))
+        number, cells = headers[self._sheet]
+        self._skip = number + 1
+        return cells[: max((index + 1 for index, cell in enumerate(cells) if cell), default=0)]
+
+    def _sheet_rows(self) -> Iterator[tuple[int, list[str] | str]]:
+        width = len(self.columns)
+        for line, cells in islice(excel.sheet_rows(self.open, self._sheet), self._skip, None):
+            if any(cells):  # a sheet's formatting often runs far past its data
+                yield line, (cells + [""] * width)[:width]
+
     def _records(self, smiles_column: str) -> Iterable[tuple[int, dict[str, Any] | str]]:
         """Rows of the formats that name their fields. A string stands for a row that cannot be read."""
         if self.format in (".smi", ".sdf"):
@@ -232,3 +272,14 @@ def _text(value: Any) -> str:
     if value is None or value != value:
         return ""
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | list | dict) else str(value)
+
+
+def first_table(path: str | Path, choices: Iterable[Sequence[str]]) -> tuple[Table, int]:
+    """The file with the first of several choices of columns that it has, and that choice's number."""
+    errors = []
+    for number, wanted in enumerate(choices):
+        try:
+            return Table(path, wanted), number
+        except MissingColumn as error:
+            errors.append(error)
+    raise errors[0]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,16 +11,16 @@ from torch import Tensor
 
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.errors import UserError, require, unknown
-from lightning_merge.tables.columns import read_columns
-from lightning_merge.tables.table import simplify
+from lightning_merge.tables.table import MissingColumn, Table, first_table, simplify
 from lightning_merge.tasks.dataset import BuiltIn, Dataset
+from lightning_merge.tasks.kinds.number import Number
 from lightning_merge.tasks.modality import Modality
-from lightning_merge.tasks.molecules.datasets import MOLECULENET, OGB
 from lightning_merge.tasks.own_tasks import define_task
+from lightning_merge.tasks.public.glue import GLUE
+from lightning_merge.tasks.public.moleculenet import MOLECULENET, OGB
 from lightning_merge.tasks.registry import MODALITIES, task_from_record
 from lightning_merge.tasks.rows import Rows, Split
 from lightning_merge.tasks.task import Score, Task
-from lightning_merge.tasks.text.glue import GLUE
 
 BUILT_IN: dict[str, BuiltIn] = {**GLUE, **MOLECULENET, **OGB}
 TABLE_OPTIONS = ("train", "validation", "test", "inputs", "labels", "objective")  # what find_task takes of finetune's
@@ -84,29 +85,58 @@ def load_splits(task: Task, root: Path | None, splits: Sequence[Split]) -> dict[
     return {split: loaded[split].labelled(f"The {split} split of '{task.name}'") for split in splits}
 
 
+def open_table(
+    task: Task, path: str, inputs: Sequence[str] | None = None, labels: Sequence[str] | None = None
+) -> tuple[Task, Table]:
+    """A user's file, and the task with the columns that the file has for it. By default, the task's own or the usual ones."""
+    if inputs is not None:
+        wanted = " or ".join(map(str, task.widths))
+        require(len(inputs) in task.widths, f"'{task.name}' reads {wanted} columns, and --inputs has {len(inputs)}.")
+    elif task.dataset and not labels:
+        own = task if labels is None else replace(task, labels=())
+        with suppress(MissingColumn):
+            return own, dataset_of(task).table(own, path)
+    choices = task.input_choices if inputs is None else [tuple(inputs)]
+    task = replace(task, inputs=choices[_first_choice(path, choices, "--inputs")[1]])
+    columns = task.label_choices if labels is None else [tuple(labels)]
+    table, number = _first_choice(path, [(*task.inputs, *each) for each in columns], "--labels")
+    return replace(task, labels=()) if labels == () else task.with_labels(columns[number]), table
+
+
+def _first_choice(path: str, choices: Sequence[Sequence[str]], option: str) -> tuple[Table, int]:
+    try:
+        return first_table(path, choices)
+    except MissingColumn as error:
+        raise MissingColumn(f"{error} Name the columns with {option}.") from error
+
+
 def labelled_rows(task: Task, file: str | None, root: Path | None, split: Split) -> Rows:
     """From `file` if there is one, or else from the task's own split."""
     return dataset_of(task).read(task, file).labelled(file) if file else load_splits(task, root, [split])[split]
 
 
-def unlabelled_inputs(name: str, expert: Checkpoint, file: str | None, root: Path | None) -> Rows:
-    """Inputs like those that an expert trained on, without their labels: from `file`, or from its training split."""
+def unlabelled_inputs(name: str, expert: Checkpoint, head: Task | None, file: str | None, root: Path | None) -> Rows:
+    """Inputs like those that an expert trained on, without their labels: from `file`, or from its training split.
+
+    `head` is what the expert's config says of it, which tells the usual columns of one without task.json.
+    """
     modality, known = MODALITIES[expert.modality], find_built_in(name)
     if expert.task:
         task = task_from_record(expert.task, name)
     elif known and not (file and modality.default_inputs):
         task = known.task(root)
     elif file:
-        table = modality.unlabelled_table(Path(file))
-        return Rows.unlabelled(read_columns(table, len(table.wanted))[0])
+        task = head or Number(name, modality)
     else:
         raise UserError(f"Expert '{name}' does not say what it was trained on. Give inputs with --files {name}=FILE.")
-    task, dataset = replace(task, labels=()), dataset_of(task)
-    return dataset.read(task, file) if file else dataset.split_training_file(task, root)["train"]
+    if file:
+        task, table = open_table(task, file, labels=())
+        return task.read_rows(table)
+    return dataset_of(task).split_training_file(replace(task, labels=()), root)["train"]
 
 
 def score(task: Task, outputs: Tensor, targets: Tensor) -> Score:
-    """In percent, or for an error such as RMSE in the labels' units."""
+    """Of `Task.outcomes`. In percent, or for an error such as RMSE in the labels' units."""
     require(
         torch.isfinite(outputs).all(),
         f"The model's outputs for '{task.name}' hold NaN or infinity. Lower the learning rate or the merge's scale.",

@@ -26,7 +26,6 @@ class Dataset:
 
     def table(self, task: Task, path: str | Path) -> Table:
         """A file with the task's input and label columns."""
-        require(task.inputs, f"'{task.name}' does not say which columns it reads.")
         return Table(path, [*task.inputs, *task.labels])
 
     def read(self, task: Task, path: str | Path) -> Rows:

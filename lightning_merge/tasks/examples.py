@@ -5,9 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 from lightning_merge.errors import require
 from lightning_merge.reporting import note
+from lightning_merge.tables.columns import Inputs
+
+PADDING = -1e4  # fills out a row of outputs that is shorter than others: a logit that never wins, and no offset
 
 _BUCKET_BATCHES = 50
 
@@ -17,6 +23,7 @@ class Examples(ABC):
     errors: dict[int, str]  # the inputs that could not be encoded, which keep their place
     padded: bool  # whether a batch costs as much as its longest example
     truncated = 0
+    inputs: Sequence[Inputs] = ()  # kept by the examples whose outputs point into their texts
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -52,3 +59,15 @@ class Examples(ABC):
             order = np.concatenate([run[np.argsort(self.sizes[run], kind="stable")] for run in runs])
         batches = np.split(order, range(batch_size, len(order), batch_size))
         return [batches[index].tolist() for index in random.permutation(len(batches))]
+
+
+Outputs = tuple[Sequence[int], Tensor]  # a batch's rows, and the head's outputs for them
+
+
+def stack_outputs(pieces: Sequence[Outputs], count: int) -> Tensor:
+    """`count` rows in order, padded to one width. A row that no piece has is NaN."""
+    width = max((values.shape[1] for _, values in pieces), default=1)
+    outputs = torch.full((count, width), torch.nan)
+    for indices, values in pieces:
+        outputs[list(indices)] = pad(values.float(), (0, width - values.shape[1]), value=PADDING)
+    return outputs

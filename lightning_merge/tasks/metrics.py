@@ -1,6 +1,8 @@
 """Metrics of all of a split's predictions at once. torchmetrics takes seconds to import, so each imports it when called."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,21 +33,67 @@ def accuracy_f1(outputs: Tensor, targets: Tensor) -> Tensor:
     return (accuracy(outputs, targets) + binary_f1_score(outputs.argmax(1), targets.long())) / 2
 
 
-def pearson_spearman(values: Tensor, targets: Tensor) -> Tensor | float:
-    from torchmetrics.functional import pearson_corrcoef, spearman_corrcoef
+def pearson(values: Tensor, targets: Tensor) -> Tensor | float:
+    from torchmetrics.functional import pearson_corrcoef
 
     if values.min() == values.max():
         return 0.0
     # Standardised, because torchmetrics distrusts small variances.
-    standard = [(each - each.mean()) / each.std() for each in (values, targets)]
-    return (pearson_corrcoef(*standard) + spearman_corrcoef(values, targets)) / 2
+    return pearson_corrcoef(*((each - each.mean()) / each.std() for each in (values, targets)))
+
+
+def spearman(values: Tensor, targets: Tensor) -> Tensor | float:
+    from torchmetrics.functional import spearman_corrcoef
+
+    return 0.0 if values.min() == values.max() else spearman_corrcoef(values, targets)
+
+
+def pearson_spearman(values: Tensor, targets: Tensor) -> Tensor | float:
+    return (pearson(values, targets) + spearman(values, targets)) / 2
+
+
+def rmse(values: Tensor, targets: Tensor) -> Tensor:
+    return (values - targets).square().mean().sqrt()
+
+
+def mae(values: Tensor, targets: Tensor) -> Tensor:
+    return (values - targets).abs().mean()
+
+
+def r2(values: Tensor, targets: Tensor) -> Tensor:
+    return 1 - (values - targets).square().mean() / targets.var(correction=0)
 
 
 def roc_auc(outputs: Tensor, targets: Tensor) -> Tensor:
     from torchmetrics.functional.classification import binary_auroc
 
-    # Ranks, because torchmetrics would pass logits through a sigmoid, which ties the confident ones.
-    return binary_auroc(outputs.unique(return_inverse=True)[1].double() / len(outputs), targets.long())
+    return binary_auroc(_ranks(outputs), targets.long())
+
+
+def pr_auc(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Average precision."""
+    from torchmetrics.functional.classification import binary_average_precision
+
+    return binary_average_precision(_ranks(outputs), targets.long())
+
+
+def _ranks(outputs: Tensor) -> Tensor:
+    """torchmetrics would pass logits through a sigmoid, which ties the confident ones."""
+    return outputs.unique(return_inverse=True)[1].double() / len(outputs)
+
+
+def precision_recall_f1(right: float, predicted: float, support: float) -> dict[str, float]:
+    """In percent, from the counts of right answers, all answers and all labels. A share of nothing is 0."""
+    shares = {"precision": (right, predicted), "recall": (right, support), "f1": (2 * right, predicted + support)}
+    return {name: 100 * part / whole if whole else 0.0 for name, (part, whole) in shares.items()} | {
+        "support": int(support)
+    }
+
+
+def class_measures(names: Sequence[str], counts: Tensor) -> dict[str, Any]:
+    """`counts` is (classes, 3), as `precision_recall_f1` takes them. A class that never occurs is left out."""
+    classes = {name: precision_recall_f1(*own) for name, own in zip(names, counts.tolist(), strict=True) if any(own)}
+    return {"macro_f1": fmean([each["f1"] for each in classes.values()] or [0.0]), "classes": classes}
 
 
 def same_answers(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> float:

@@ -2,13 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 from lightning_merge.devices import choose_device
 from lightning_merge.errors import require
 from lightning_merge.tables.columns import Inputs
-from lightning_merge.tables.table import Table
 from lightning_merge.tasks.examples import Examples
 from lightning_merge.tasks.rows import Rows, Split
 
@@ -23,8 +21,8 @@ class Modality(ABC):
     runs_on_mps: ClassVar[bool] = True
     refusals: ClassVar[dict[str, str]] = {}  # for each command that cannot take its models, why not
     default_inputs: ClassVar[tuple[str, ...]] = ()  # the input columns, where --inputs is not given
-    usual_inputs: ClassVar[tuple[tuple[str, ...], ...]] = ()  # more columns that predict looks for
-    tasks_share_inputs: ClassVar[bool] = False  # whether any task can answer any other's input
+    usual_inputs: ClassVar[tuple[tuple[str, ...], ...]] = ()  # more columns that predict and evaluate look for
+    has_tokens: ClassVar[bool] = False  # whether its tasks may answer with parts of their inputs
     answer_column: ClassVar[str | None] = None  # predict's name for a single answer. None means the label's name
 
     @abstractmethod
@@ -32,8 +30,8 @@ class Modality(ABC):
         """Refuses a number of input or label columns that its experts cannot take."""
 
     @abstractmethod
-    def choose_objective(self, asked: str | None, numbers: set[str]) -> str:
-        """The kind of a user's task, from --objective or else from the distinct numbers among its labels."""
+    def choose_objective(self, asked: str | None, numbers: set[str], columns: int) -> str:
+        """The kind of a user's task, from --objective or else from the distinct numbers in its label `columns`."""
 
     @abstractmethod
     def encode(
@@ -44,10 +42,6 @@ class Modality(ABC):
     @abstractmethod
     def split(self, rows: Rows, held_out: Sequence[Split], task: str) -> dict[Split, Rows]:
         """Divides rows into train and the `held_out` splits, with no seed, so that related inputs stay together."""
-
-    def unlabelled_table(self, path: Path) -> Table:
-        """Inputs for an expert that does not say which columns it reads."""
-        return Table(path, self.default_inputs)
 
     def device(self, requested: str = "auto") -> str:
         return choose_device(requested, self.runs_on_mps)

@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 
 from lightning_merge.checkpoints.task_record import TableRecord
-from lightning_merge.errors import UserError, require
+from lightning_merge.errors import require
 from lightning_merge.reporting import note
 from lightning_merge.tables.columns import read_columns
-from lightning_merge.tables.labels import class_key, is_list, is_number
+from lightning_merge.tables.labels import class_key, is_number
 from lightning_merge.tables.table import Table
 from lightning_merge.tasks.dataset import file_hash
 from lightning_merge.tasks.modality import Modality
 from lightning_merge.tasks.registry import task_kind
-from lightning_merge.tasks.task import Task
+from lightning_merge.tasks.task import KINDS, Task
 
 
 def define_task(
@@ -27,15 +27,15 @@ def define_task(
     tables = {split: Table(path, [*inputs, *labels]) for split, path in files.items()}
     table = tables["train"]
     require(len(set(table.wanted)) == len(table.wanted), "A column is named twice in --inputs and --labels.")
-    _, columns = read_columns(table, len(inputs))
-    for label, column in zip(labels, columns, strict=True):
-        for line, cell in (each for each in column if is_list(each[1])):
-            raise UserError(
-                f"{table.path}, line {line}: '{label}' holds a list, {cell[:40]}, and finetune takes one label a row."
-            )
-    # Only numbers decide. A stray word among measurements is a typo to report, not a sign that each value is a class.
-    numbers = {class_key(cell) for cell in {cell for column in columns for _, cell in column} if is_number(cell)}
-    kind = task_kind(modality.choose_objective(objective, numbers))
+    rows, columns = read_columns(table, len(inputs))
+    kinds = (kind for kind in KINDS.values() if modality.has_tokens and kind.recognises(rows, columns))
+    kind = next(kinds, None) if objective is None else None
+    if kind is None:
+        # Only numbers decide. A stray word among measurements is a typo to report, not a sign that each value is a class.
+        numbers = {class_key(cell) for cell in {cell for column in columns for _, cell in column} if is_number(cell)}
+        kind = task_kind(modality.choose_objective(objective, numbers, len(labels)))
+    require(modality.has_tokens or not kind.per_token, f"--objective {objective} is for text.")
+    require(len(inputs) in kind(name, modality).widths, f"--objective {objective} cannot take {len(inputs)} --inputs.")
     if objective is None:
         note(f"Reading the labels with --objective {kind.objective}. Give another to change that.")
     records = {

@@ -6,10 +6,9 @@ from typing import Any
 from lightning_merge.checkpoints.task_record import TaskRecord
 from lightning_merge.errors import UserError, unknown
 from lightning_merge.tasks import kinds  # noqa: F401  (fills KINDS)
-from lightning_merge.tasks.kind import KINDS
 from lightning_merge.tasks.modality import Modality
 from lightning_merge.tasks.molecules.modality import MOLECULES
-from lightning_merge.tasks.task import Task
+from lightning_merge.tasks.task import KINDS, Task
 from lightning_merge.tasks.text.modality import TEXT
 
 MODALITIES: dict[str, Modality] = {each.name: each for each in (TEXT, MOLECULES)}
@@ -19,7 +18,7 @@ _REQUIRED_KEYS = ("name", "modality", "inputs", "labels", "objective", "metric")
 
 def task_kind(objective: str) -> type[Task]:
     """The class of a kind that can be trained."""
-    trainable = {name: kind for name, kind in KINDS.items() if issubclass(kind, Task)}
+    trainable = {name: kind for name, kind in KINDS.items() if kind.head}
     if objective not in trainable:
         raise unknown("objective", objective, trainable)
     return trainable[objective]

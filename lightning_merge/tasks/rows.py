@@ -42,6 +42,8 @@ class Rows:
 
     def labelled(self, what: str) -> "Rows":
         """The rows that have a label. `what` names these rows in a note on the others."""
+        if not self.targets.shape[1]:  # of a task that needs no label column
+            return self
         labelled = self.take((~self.targets.isnan()).any(1).nonzero()[:, 0].tolist())
         require(len(labelled), f"{what} has no labelled rows. Give more rows, or a file with labels.")
         if len(labelled) < len(self):

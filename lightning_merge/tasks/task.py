@@ -1,9 +1,10 @@
-"""The base class of the kinds of task that can be trained, scored and predicted."""
+"""The base class of every kind of task: its labels, loss, scores and answers."""
 
+import json
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
@@ -11,13 +12,17 @@ import torch
 from torch import Tensor
 
 from lightning_merge.checkpoints.task_record import TableRecord, TaskRecord
-from lightning_merge.tables.columns import read_columns
+from lightning_merge.errors import require
+from lightning_merge.tables.columns import Inputs, read_columns
 from lightning_merge.tables.labels import Cells
 from lightning_merge.tables.table import Table
 from lightning_merge.tasks.kind import Kind
 from lightning_merge.tasks.metrics import Metric
-from lightning_merge.tasks.modality import Modality
 from lightning_merge.tasks.rows import Rows
+
+KINDS: dict[str, type["Task"]] = {}  # by objective
+
+_NOTABLE_DIFFERENCE = 0.5  # between two models' numbers, in standard deviations of the expert's
 
 
 class Score(NamedTuple):
@@ -40,26 +45,32 @@ class Task(Kind):
     spread: tuple[float, ...] = ()
 
     metrics: ClassVar[dict[str, Metric]]
-    problem_type: ClassVar[str] = "regression"  # what transformers' config calls it
+    problem_type: ClassVar[str | None] = "regression"  # what transformers' config calls it
+    usual_labels: ClassVar[tuple[str, ...]] = ("label", "labels")  # names of a label column to look for
+
+    def __init_subclass__(cls) -> None:
+        if "objective" in vars(cls):
+            KINDS[cls.objective] = cls
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "metric", self.metric or next(iter(self.metrics)))
 
     @classmethod
-    def from_config(cls, name: str, modality: Modality, config: Any) -> Self | None:
-        return None  # several of these kinds share one head, so each must claim its own
+    def recognises(cls, inputs: Sequence[Inputs], columns: Sequence[Cells]) -> bool:
+        """Whether a training table plainly holds this kind's labels. Otherwise the modality chooses the kind."""
+        return False
 
-    @abstractmethod
     def parse_labels(self, table: Table, column: str, cells: Cells) -> list[float]:
-        """One label column as numbers, with NaN for a row that has no label."""
+        """One label column as numbers, with NaN for a row that has no label. A kind has this, or `parse_targets`."""
+        raise NotImplementedError
 
     @abstractmethod
     def label_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each target, (rows, labels)."""
 
-    @abstractmethod
     def values(self, outputs: Tensor) -> Tensor:
         """What the head's outputs mean: probabilities, or numbers in the labels' units."""
+        return outputs
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -68,6 +79,33 @@ class Task(Kind):
     @property
     def outputs(self) -> int:
         return len(self.output_names)
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it has rows of its own. A head that was trained elsewhere has only what its config says."""
+        return bool(self.dataset or self.files)
+
+    @property
+    def label_choices(self) -> list[tuple[str, ...]]:
+        """The columns under which a table may hold its labels, in order of preference."""
+        usual = [(name,) for name in self.usual_labels if len(self.labels) <= 1]
+        return [*usual, self.labels] if usual and not self.is_ours else [self.labels, *usual]
+
+    def with_labels(self, columns: Sequence[str]) -> Self:
+        """The task, for a table that has its labels under these names."""
+        require(
+            len(columns) == len(self.labels),
+            f"'{self.name}' has {len(self.labels)} label columns, and --labels names {len(columns)}.",
+        )
+        return replace(self, labels=tuple(columns))
+
+    def with_classes(self, names: Sequence[str]) -> Self:
+        """The task, with its outputs named as --classes names them."""
+        require(
+            len(set(names)) == len(names) == self.outputs,
+            f"'{self.name}' has {self.outputs} outputs. Give --classes a different name for each.",
+        )
+        return replace(self, classes=tuple(names)) if self.classes else replace(self, labels=tuple(names))
 
     def defined_by(self, table: Table, columns: Sequence[Cells]) -> Self:
         """The task with what it takes from the label columns of its training table, such as its classes."""
@@ -81,24 +119,45 @@ class Task(Kind):
         """The rows of a table whose wanted columns are the task's inputs and then its labels."""
         # Files without quoting, such as GLUE's own, have a few lines that were broken in two.
         inputs, columns = read_columns(table, len(self.inputs), skip_broken=not table.quoted)
+        inputs = list(map(self.read_inputs, inputs))
+        return Rows(inputs, self.parse_targets(table, inputs, columns)) if columns else Rows.unlabelled(inputs)
+
+    def parse_targets(self, table: Table, inputs: list[Inputs], columns: Sequence[Cells]) -> Tensor:
+        """A row of numbers for each input."""
         targets = [self.parse_labels(table, name, cells) for name, cells in zip(self.labels, columns, strict=True)]
-        return Rows(inputs, torch.tensor(targets).T.contiguous()) if targets else Rows.unlabelled(inputs)
+        return torch.tensor(targets).T.contiguous()
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The mean over the targets that are not NaN."""
         known = ~targets.isnan()
         return (self.label_losses(outputs, targets.nan_to_num()) * known).sum() / known.sum().clamp(min=1)
 
+    def outcomes(self, outputs: Tensor, rows: Rows) -> Tensor:
+        """What `score` and `measures` take in place of each row's outputs. It is computed once for all resamples."""
+        return outputs
+
     def score(self, outputs: Tensor, targets: Tensor) -> Score:
         """The metric in percent, as a mean over the labels."""
         scores, left_out = [], []
-        for label, column, truth in zip(self.labels, self.scored_values(outputs).T, targets.T, strict=True):
+        for label, column, truth in zip(self.output_names, self.scored_values(outputs).T, targets.T, strict=True):
             known = ~truth.isnan()
             if len(truth[known].unique()) < 2:
                 left_out.append(label)
             else:
                 scores.append(100 * float(self.metrics[self.metric](column[known], truth[known])))
         return Score(fmean(scores) if scores else math.nan, tuple(left_out))
+
+    def measures(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
+        """The other figures that evaluate reports, by name. `classes` holds those of each class or label."""
+        return {}
+
+    def differs(self, outputs: Tensor, experts: Tensor, inputs: Sequence[Inputs]) -> Tensor:
+        """For each row, whether two models answer differently."""
+        return ((outputs - experts).abs() > _NOTABLE_DIFFERENCE * experts.std(0, correction=0)).any(1)
+
+    def plausible_targets(self, outputs: Tensor, experts: Tensor, generator: torch.Generator) -> Tensor | None:
+        """One draw of what the labels might be, given two models' outputs. None for a kind with no such estimate."""
+        return None
 
     def scored_values(self, outputs: Tensor) -> Tensor:
         return self.values(outputs)
@@ -120,20 +179,26 @@ class Task(Kind):
         pairs = torch.stack([torch.cat(list(ours)).T, torch.cat(list(experts)).T], dim=1)
         return fmean(float(pair.corrcoef()[0, 1].nan_to_num()) for pair in pairs)
 
-    @property
-    def answer_columns(self) -> tuple[str, ...]:
+    def answer_columns(self, probabilities: bool = False) -> tuple[str, ...]:
         column = self.modality.answer_column
-        return (column,) if column and len(self.labels) == 1 else self.labels
+        return (column,) if column and self.outputs == 1 else self.output_names
 
-    def answer_cells(self, values: list[float]) -> Sequence[str | float]:
-        """One row of `values` as a cell for each of `answer_columns`."""
-        return values
+    def answers(self, outputs: Tensor, inputs: Sequence[Inputs], probabilities: bool = False) -> list[Any]:
+        """Each row's answer, as `predict` gives it in Python."""
+        is_single = self.modality.answer_column and self.outputs == 1
+        rows = self.values(outputs).tolist()
+        return [row[0] if is_single else dict(zip(self.output_names, row, strict=True)) for row in rows]
 
-    def answer(self, values: list[float]) -> str | float | dict[str, str | float]:
-        """One row of `values`, as `predict` gives it in Python."""
-        cells = self.answer_cells(values)
-        is_single = self.modality.answer_column and len(cells) == 1
-        return cells[0] if is_single else dict(zip(self.labels, cells, strict=True))
+    def answer_cells(self, answer: Any, probabilities: bool = False) -> list[Any]:
+        """An answer as a cell for each of `answer_columns`."""
+        if isinstance(answer, list):
+            return [json.dumps(answer, ensure_ascii=False)]
+        return list(answer.values()) if isinstance(answer, dict) else [answer]
+
+    def describe_targets(self, targets: Tensor, inputs: Inputs) -> Any:
+        """One row's labels, in the form of an answer."""
+        known = {name: value for name, value in zip(self.output_names, targets.tolist(), strict=True) if value == value}
+        return next(iter(known.values()), None) if self.outputs == 1 else known
 
     def to_record(self) -> TaskRecord:
         record = {**vars(self), "modality": self.modality.name, "objective": self.objective}

@@ -16,14 +16,13 @@ from lightning_merge.methods.with_data import AdaMerging, RegMean, StatisticsMet
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.ownership import OutputKind
 from lightning_merge.serving.model import MultiTaskModel
-from lightning_merge.serving.opening import serve_merged
-from lightning_merge.settings import named_values
+from lightning_merge.serving.opening import serve_merged, unlabelled_rows
 from lightning_merge.store.merged import MergedFolder, write_description
 from lightning_merge.store.rewriting import copy_with
+from lightning_merge.tables.objects import named_files
 from lightning_merge.tasks.catalog import (
     data_root,
     labelled_rows,
-    unlabelled_inputs,
 )
 from lightning_merge.tasks.examples import Examples
 from lightning_merge.tasks.registry import MODALITIES, task_from_record
@@ -60,7 +59,7 @@ def merge_with_data(
     with tempfile.TemporaryDirectory() as scratch:
         first = MergeRun(base, experts, Path(scratch) / "coarse", method, first_stage=True, **options)
         plan = first.plan
-        given, root = named_values(files, "files", list(plan.experts)), data_root(data)
+        given, root = named_files(files, list(plan.experts)), data_root(data)
         inputs: list[str | Path] = [*files_of([plan.base, *plan.experts.values()]), *given.values()]
         folder = OutputFolder(out, OutputKind.MERGED, options["overwrite"], inputs)
         with_rows = given if is_closed_form and method.probes else plan.experts
@@ -73,7 +72,7 @@ def merge_with_data(
 
 def _read_rows(task: str, expert: Checkpoint, method: Any, file: str | None, root: Path | None) -> Rows:
     if method.needs != "labels":
-        rows = unlabelled_inputs(task, expert, file, root)
+        rows = unlabelled_rows(task, expert, file, root)
     elif expert.task:
         rows = labelled_rows(task_from_record(expert.task, expert), file, root, "train")
     else:
@@ -85,7 +84,11 @@ def _read_rows(task: str, expert: Checkpoint, method: Any, file: str | None, roo
 
 def _encode(model: MultiTaskModel, rows: Mapping[str, Rows]) -> dict[str, Examples]:
     for task in model.tasks:
-        model.definition(task)  # refuses a head that is no classifier or regressor
+        definition = model.definition(task)
+        require(
+            definition.head and not definition.per_token,
+            f"Task '{task}' is not a classifier or regressor of whole inputs, which this method needs. Use --align.",
+        )
     examples = {task: model.encode(task, each.inputs) for task, each in rows.items()}
     for task, each in examples.items():
         each.report(f"The inputs of '{task}'")

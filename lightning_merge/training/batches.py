@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
 from lightning_merge.defaults import INFERENCE_BATCH
-from lightning_merge.tasks.examples import Examples
+from lightning_merge.tasks.examples import Examples, Outputs, stack_outputs
 from lightning_merge.training.ranks import Ranks
 
 
@@ -53,13 +52,7 @@ def inference_steps(trainer: Trainer, examples: Examples, batch_size: int = INFE
     return Steps(len(batches), lambda: (Batch(examples.batch(indices), None, tuple(indices)) for indices in batches))
 
 
-Outputs = tuple[Sequence[int], Tensor]  # a batch's rows, and the head's outputs for them
-
-
 def gather_outputs(ranks: Ranks, own: Iterable[Outputs], count: int) -> Tensor:
     """All ranks' outputs in the rows' order. A row that two ranks computed counts once; one that none did is NaN."""
     pieces = [piece for share in ranks.on_all(lambda: list(own)) for piece in share]
-    outputs = torch.full((count, pieces[0][1].shape[1]), torch.nan)
-    for indices, values in pieces:
-        outputs[list(indices)] = values.float()
-    return outputs
+    return stack_outputs(pieces, count)

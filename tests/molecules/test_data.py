@@ -19,11 +19,11 @@ from lightning_merge.models.gnn import Encoder
 from lightning_merge.tasks.catalog import BUILT_IN, load_splits, score
 from lightning_merge.tasks.dataset import Dataset
 from lightning_merge.tasks.kinds.binary import Binary
-from lightning_merge.tasks.molecules import datasets
 from lightning_merge.tasks.molecules import examples as molecules
 from lightning_merge.tasks.molecules.featurise import featurise
 from lightning_merge.tasks.molecules.modality import MOLECULES
 from lightning_merge.tasks.own_tasks import define_task
+from lightning_merge.tasks.public import moleculenet as datasets
 from tests import tiny
 from tests.molecules.conftest import SMILES
 

@@ -8,8 +8,8 @@ import pytest
 from lightning_merge import pretrain, read_config, study
 from lightning_merge.cli import parse
 from lightning_merge.config_files import shipped_configs
-from lightning_merge.tasks.molecules.datasets import MOLECULENET
-from lightning_merge.tasks.text.glue import GLUE
+from lightning_merge.tasks.public.glue import GLUE
+from lightning_merge.tasks.public.moleculenet import MOLECULENET
 from tests import tiny
 from tests.molecules.conftest import SMILES
 from tests.text.conftest import sentences

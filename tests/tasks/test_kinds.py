@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from lightning_merge.tasks.catalog import dataset_of, score
-from lightning_merge.tasks.kind import KINDS
 from lightning_merge.tasks.own_tasks import define_task
 from lightning_merge.tasks.registry import task_from_record
-from lightning_merge.tasks.task import Task
+from lightning_merge.tasks.task import KINDS
 from lightning_merge.tasks.text.modality import TEXT
 from tests import tiny
 
-LABELS = [0, 1, 1, 0, "", 1, 0, 0]  # every kind can read these
-TRAINABLE = [name for name, kind in KINDS.items() if issubclass(kind, Task)]
+LABELS = [0, 1, 1, 0, "", 1, 0, 0]  # every kind that labels a whole input can read these
+HEADED = {name: kind for name, kind in KINDS.items() if kind.head}
+TRAINABLE = [name for name, kind in HEADED.items() if not kind.per_token]
 
 
 @pytest.fixture(params=TRAINABLE)
@@ -41,10 +41,12 @@ def test_minimising_the_loss_gives_the_labels_and_the_best_score(labelled):
     task, targets = labelled
     targets = targets[~targets[:, 0].isnan()]
     outputs = fitted(task, targets)
-    answers = [float(task.answer(row)) for row in task.values(outputs).tolist()]
+    answers = list(map(float, task.answers(outputs, [])))
     assert answers == pytest.approx([label for label in LABELS if label != ""], abs=0.05)
     assert score(task, outputs, targets).value > 95 > score(task, outputs.flip(0), targets).value
-    assert len(task.answer_cells(task.values(outputs)[0].tolist())) == len(task.answer_columns)
+    for probabilities in (False, True):
+        cells = task.answer_cells(task.answers(outputs, [], probabilities)[0], probabilities)
+        assert len(cells) == len(task.answer_columns(probabilities))
 
 
 def test_a_row_without_a_label_gets_no_gradient(labelled):
@@ -57,7 +59,7 @@ def test_its_record_gives_it_back(labelled):
     assert task_from_record(json.loads(json.dumps(task.to_record())), "here") == task
 
 
-@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+@pytest.mark.parametrize("kind", HEADED.values(), ids=HEADED)
 def test_its_head_runs_and_agrees_only_with_itself(kind):
     task = kind("t", TEXT)
     ids = torch.randint(5, 20, (40, 6), generator=torch.Generator().manual_seed(0))

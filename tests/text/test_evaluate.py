@@ -8,7 +8,7 @@ from sklearn import metrics
 
 from lightning_merge import InputWarning, UserError, evaluate, export, load, merge, predict
 from lightning_merge.tasks.catalog import score
-from lightning_merge.tasks.text.glue import GLUE
+from lightning_merge.tasks.public.glue import GLUE
 from tests import tiny
 
 REFERENCE = {

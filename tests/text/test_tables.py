@@ -14,7 +14,7 @@ from lightning_merge.tables.table import Table
 from lightning_merge.tasks.catalog import load_splits
 from lightning_merge.tasks.dataset import Dataset
 from lightning_merge.tasks.own_tasks import define_task
-from lightning_merge.tasks.text.glue import GLUE
+from lightning_merge.tasks.public.glue import GLUE
 from lightning_merge.tasks.text.modality import TEXT
 from tests import tiny
 

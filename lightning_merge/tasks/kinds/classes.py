@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_merge.errors import require, warn
+from lightning_merge.tables.columns import Inputs
 from lightning_merge.tables.labels import (
     Cells,
+    bad_cell,
     class_key,
     is_missing,
     is_number,
@@ -19,9 +21,12 @@ from lightning_merge.tables.labels import (
     parse_classes,
     warn_of_minus_ones,
 )
+from lightning_merge.tables.lists import is_list
 from lightning_merge.tables.table import Table
+from lightning_merge.tasks.best_guess import best_guess
+from lightning_merge.tasks.class_names import how_to_rename, takes_indices
 from lightning_merge.tasks.kind import label_names
-from lightning_merge.tasks.metrics import Metric, accuracy, accuracy_f1, mcc, same_answers
+from lightning_merge.tasks.metrics import Metric, accuracy, accuracy_f1, class_measures, mcc, same_answers
 from lightning_merge.tasks.modality import Modality
 from lightning_merge.tasks.task import Score, Task
 
@@ -43,11 +48,16 @@ class Classes(Task):
         return self.classes
 
     def defined_by(self, table: Table, columns: Sequence[Cells]) -> Self:
+        for line, cell in (each for each in columns[0] if is_list(each[1])):
+            raise bad_cell(
+                table, self.labels[0], line, cell, "holds a list. For several labels a row, pass --objective binary."
+            )
         warn_of_minus_ones(table, columns)
         return replace(self, classes=_find_classes(table, columns[0]))
 
     def parse_labels(self, table: Table, column: str, cells: Cells) -> list[float]:
-        return parse_classes(table, column, cells, self.classes, by_index=self.dataset is not None)
+        by_index = self.dataset is not None or takes_indices(self, table, {cell for _, cell in cells})
+        return parse_classes(table, column, cells, self.classes, by_index, how_to_rename(self))
 
     def label_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(outputs, targets[:, 0].long(), reduction="none")[:, None]
@@ -64,8 +74,32 @@ class Classes(Task):
     def sample_targets(self, outputs: Tensor) -> Tensor:
         return torch.multinomial(self.values(outputs), 1).float()
 
-    def answer_cells(self, values: list[float]) -> list[str]:
-        return [self.classes[values.index(max(values))]]
+    def measures(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
+        truth, answers = targets[:, 0].long(), outputs.argmax(1)
+        counts = [each.bincount(minlength=self.outputs) for each in (truth[answers == truth], answers, truth)]
+        named = {name: 100 * float(self.metrics[name](outputs, truth)) for name in ("accuracy", "mcc")}
+        return named | class_measures(self.classes, torch.stack(counts, dim=1))
+
+    def differs(self, outputs: Tensor, experts: Tensor, inputs: Sequence[Inputs]) -> Tensor:
+        return outputs.argmax(1) != experts.argmax(1)
+
+    def plausible_targets(self, outputs: Tensor, experts: Tensor, generator: torch.Generator) -> Tensor:
+        ours, theirs = (each - each.mean(1, keepdim=True) for each in (outputs, experts))  # a shift changes no class
+        return torch.multinomial(self.values(best_guess(ours, theirs, generator)), 1, generator=generator)
+
+    def answer_columns(self, probabilities: bool = False) -> tuple[str, ...]:
+        return "prediction", *(f"probability:{name}" for name in self.classes if probabilities)
+
+    def answers(self, outputs: Tensor, inputs: Sequence[Inputs], probabilities: bool = False) -> list[Any]:
+        if probabilities:
+            return [dict(zip(self.classes, row, strict=True)) for row in self.values(outputs).tolist()]
+        return [self.classes[index] for index in outputs.argmax(1).tolist()]
+
+    def answer_cells(self, answer: Any, probabilities: bool = False) -> list[Any]:
+        return [max(answer, key=answer.get), *answer.values()] if probabilities else [answer]
+
+    def describe_targets(self, targets: Tensor, inputs: Inputs) -> str:
+        return self.classes[int(targets)]
 
     @property
     def has_exclusive_classes(self) -> bool:

@@ -8,14 +8,28 @@ from torch import Tensor
 
 from lightning_merge.tables.labels import Cells, parse_numbers
 from lightning_merge.tables.table import Table
+from lightning_merge.tasks.best_guess import best_guess
 from lightning_merge.tasks.kind import label_names
-from lightning_merge.tasks.metrics import Metric, pearson_spearman
+from lightning_merge.tasks.label_measures import Measures, label_measures
+from lightning_merge.tasks.metrics import Metric, mae, pearson, pearson_spearman, r2, rmse, spearman
 from lightning_merge.tasks.modality import Modality
 from lightning_merge.tasks.task import Task
+
+# Each with its unit: percent, or that of the labels.
+MEASURES: Measures = {
+    "pearson": (pearson, 100),
+    "spearman": (spearman, 100),
+    "rmse": (rmse, 1),
+    "mae": (mae, 1),
+    "r2": (r2, 1),
+}
+
+_LABEL_NOISE = 0.6  # around an expert that correlates 0.86 with its labels, in standard deviations of its answers
 
 
 class Number(Task):
     objective = "number"
+    usual_labels = ("label", "labels", "score")
     metrics: ClassVar[dict[str, Metric]] = {"pearson_spearman": pearson_spearman}
 
     @classmethod
@@ -37,6 +51,13 @@ class Number(Task):
 
     def label_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return ((self.values(outputs) - targets) / targets.new_tensor(self.spread or 1.0)).square()
+
+    def measures(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
+        return label_measures(self, MEASURES, outputs, targets)
+
+    def plausible_targets(self, outputs: Tensor, experts: Tensor, generator: torch.Generator) -> Tensor:
+        noise = torch.randn(experts.shape, generator=generator) * experts.std(0, correction=0) * _LABEL_NOISE
+        return self.values(best_guess(outputs, experts, generator) + noise)
 
     def values(self, outputs: Tensor) -> Tensor:
         outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))  # float16 ends at 65,504

@@ -1,1 +1,1 @@
-"""Molecules: their features, splits and public data sets."""
+"""Molecules: their features and splits."""

@@ -21,16 +21,18 @@ class MoleculeModality(Modality):
     name = "molecule"
     lr = defaults.MOLECULE_LR
     runs_on_mps = False  # it has no sparse CSR kernels
-    refusals: ClassVar[dict[str, str]] = {"align": "align is for text models: gmerge does the same for molecules."}
+    refusals: ClassVar[dict[str, str]] = {
+        "align": "align is for text models: gmerge does the same for molecules.",
+        "export --format onnx": "ONNX export is for text models: serve this one with predict or load.",
+    }
     default_inputs = ("smiles",)
     usual_inputs = (("smiles",), ("mol",))
-    tasks_share_inputs = True
 
     def check_columns(self, inputs: Sequence[str], labels: Sequence[str]) -> None:
         require(len(inputs) == 1, "Name one SMILES column with --inputs.")
         require(labels, "Name the label columns with --labels.")
 
-    def choose_objective(self, asked: str | None, numbers: set[str]) -> str:
+    def choose_objective(self, asked: str | None, numbers: set[str], columns: int) -> str:
         """An assay's classes are yes and no, in each of any number of columns."""
         measured = any(not is_yes_or_no(key) and key != "-1" for key in numbers)
         chosen = asked or ("number" if measured else "classes")

@@ -1,1 +1,1 @@
-"""Text: its tokens, splits and GLUE."""
+"""Text: its tokens, words and splits."""

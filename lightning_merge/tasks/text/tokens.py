@@ -1,7 +1,7 @@
 """Texts as token ids."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from lightning_merge.tables.table import BROKEN_TEXT, is_broken_text
 from lightning_merge.tasks.examples import Examples
 
 DEFAULT_MAX_LENGTH = 512
+ROW_FIELD = "rows"  # in a batch, which of its sequences and tokens belong to each input, if that is not one each
 _CHARACTERS_PER_TOKEN = 100
-_TOKENIZING = threading.Lock()  # a tokenizer keeps its truncation setting between calls, and tasks share one
+TOKENIZING = threading.Lock()  # a tokenizer keeps its truncation setting between calls, and tasks share one
 
 
 class Tokens(Examples):
@@ -35,7 +36,7 @@ class Tokens(Examples):
             ["" if index in broken else text.strip()[:most] for index, text in enumerate(column)]
             for column in zip(*inputs, strict=True)
         ]
-        with _TOKENIZING:
+        with TOKENIZING:
             fields = (
                 dict(tokenizer(*columns, return_attention_mask=False, verbose=False)) if inputs else {"input_ids": []}
             )
@@ -55,6 +56,9 @@ class Tokens(Examples):
         tokens.errors |= dict.fromkeys(broken, BROKEN_TEXT)
         return tokens
 
+    def pad_with(self, pad_id: int) -> None:
+        self.pad_id = pad_id
+
     def batch(self, indices: Sequence[int]) -> dict[str, torch.Tensor]:
         sizes = self.sizes[list(indices)]
         mask = np.arange(sizes.max()) < sizes[:, None]
@@ -65,6 +69,29 @@ class Tokens(Examples):
             padded[mask] = np.concatenate([values[index] for index in indices])
             batch[name] = torch.from_numpy(padded)
         return batch
+
+
+class SeparateTexts(Examples):
+    """Inputs whose texts each go through the network alone."""
+
+    padded = True
+
+    def __init__(self, tokenizer: Any, inputs: Sequence[Inputs], max_length: int) -> None:
+        self.tokens = Tokens.encode(tokenizer, [(text,) for texts in inputs for text in texts], max_length)
+        self._width = len(inputs[0]) if inputs else 1
+        self.sizes, self.truncated = self.tokens.sizes.reshape(-1, self._width).max(1), self.tokens.truncated
+        self.errors = {index // self._width: error for index, error in self.tokens.errors.items()}
+
+    def pad_with(self, pad_id: int) -> None:
+        self.tokens.pad_with(pad_id)
+
+    def batch(self, indices: Sequence[int]) -> dict[str, torch.Tensor]:
+        texts = [index * self._width + place for index in indices for place in range(self._width)]
+        return self.tokens.batch(texts) | {ROW_FIELD: torch.arange(len(texts)).view(-1, self._width)}
+
+
+def network_inputs(batch: Mapping[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
+    return {name: value.to(device) for name, value in batch.items() if name != ROW_FIELD}
 
 
 def length_limit(tokenizer: Any, network: Any) -> int:
