@@ -3,6 +3,8 @@
 from collections import defaultdict
 from datetime import timedelta
 
+import torch
+
 from lightning_merge.checkpoints.writer import stored_bytes
 from lightning_merge.merging.hardware import Hardware
 from lightning_merge.merging.plan import Treatment
@@ -39,10 +41,12 @@ def print_plan(hardware: Hardware, run: MergeRun) -> None:
             for task, expert in plan.experts.items()
         ],
     )
-    ranks = trainer.num_devices * trainer.num_nodes
+    trainer = hardware.trainer
+    ranks = trainer.num_devices * trainer.num_nodes if trainer else 1
     shards = assign(work, ranks)
-    rate = measure_flops_per_second(trainer.strategy.root_device)
-    if trainer.strategy.root_device.type == "cpu":
+    device = trainer.strategy.root_device if trainer else torch.device("cpu")
+    rate = measure_flops_per_second(device)
+    if trainer and device.type == "cpu":
         rate /= trainer.num_devices  # the ranks share the cores
     seconds = max(sum(each.flops for each in shard) for shard in shards) / rate
     print(f"Ranks: {ranks}, load imbalance {imbalance(shards):.1%}")

@@ -133,7 +133,9 @@ class TextModel(MultiTaskModel):
         except UserError as error:
             note(f"'{task.name}' can be exported but gives no embeddings here: {error}.")
             return None
-        return replace(task, max_length=pooling.max_length)
+        tokenizer = self.tokenizer(task.name)
+        limit = tokenizer and min(tokenizer.model_max_length, length_limit(tokenizer, self[task.name]))
+        return replace(task, max_length=pooling.max_length or limit)  # as sentence-transformers cuts
 
     def _prepare(self, task: str, network: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> None:
         if self.before_task is not None:

@@ -17,12 +17,21 @@ from lightning_merge.tasks.task import Task
 _SEPARATOR = "[;,|]"
 
 
+def holds_tags(inputs: Sequence[Inputs], cells: Cells) -> bool:
+    """Whether the cells have a tag for each word: most are as long as their texts, or the tags mark where entities begin."""
+    rows = [(texts[0], cell, parse_items(cell)) for texts, (_, cell) in zip(inputs, cells, strict=True)]
+    several = [(text, tags) for text, cell, tags in rows if len(tags) > 1 or (tags and is_list(text) and is_list(cell))]
+    fitting = sum(len(parse_items(text)) == len(tags) for text, tags in several)
+    return fitting > len(rows) / 2 or any(
+        "O" in tags and any(tag.startswith("B-") for tag in tags) for _, tags in several
+    )
+
+
 def holds_label_sets(inputs: Sequence[Inputs], cells: Cells) -> bool:
-    """Whether the cells are lists of labels, as opposed to a tag for each word or the answers to a question."""
-    lists = [(texts, value) for texts, (_, cell) in zip(inputs, cells, strict=True) if (value := parse_nested(cell))]
-    are_flat = all(isinstance(value, list) and not isinstance(value[0], dict) for _, value in lists)
-    are_tags = sum(len(parse_items(texts[0])) == len(value) for texts, value in lists) > len(lists) / 2
-    return bool(lists) and are_flat and not are_tags
+    """Whether the cells are lists of labels, as opposed to tags or the answers to a question."""
+    lists = [value for _, cell in cells if (value := parse_nested(cell))]
+    are_flat = all(isinstance(value, list) and not isinstance(value[0], dict) for value in lists)
+    return bool(lists) and are_flat and not holds_tags(inputs, cells)
 
 
 def are_lists(cells: Cells) -> bool:

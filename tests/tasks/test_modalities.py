@@ -51,8 +51,8 @@ def test_splits_cover_every_row_and_keep_repeats_together(modality, inputs, held
 
 
 def test_it_chooses_a_kind_that_can_be_trained(modality):
-    assert task_kind(modality.choose_objective(None, {"0", "1"})).objective != "number"
-    assert task_kind(modality.choose_objective(None, {"0", "1.5"})).objective == "number"
-    assert modality.choose_objective("number", {"0", "1"}) == "number"
+    assert task_kind(modality.choose_objective(None, {"0", "1"}, 1)).objective != "number"
+    assert task_kind(modality.choose_objective(None, {"0", "1.5"}, 1)).objective == "number"
+    assert modality.choose_objective("number", {"0", "1"}, 1) == "number"
     with pytest.raises(UserError, match="--labels"):
         modality.check_columns(["a"], [])

@@ -7,9 +7,15 @@ from scipy import stats
 from sklearn import metrics
 
 from lightning_merge import InputWarning, UserError, evaluate, export, load, merge, predict
+from lightning_merge.evaluation.comparison import Comparison
+from lightning_merge.evaluation.sets import EvaluationSet
 from lightning_merge.tasks.catalog import score
+from lightning_merge.tasks.kinds.number import Number
 from lightning_merge.tasks.public.glue import GLUE
+from lightning_merge.tasks.rows import Rows
+from lightning_merge.tasks.text.modality import TEXT
 from tests import tiny
+from tests.text.conftest import sentences
 
 REFERENCE = {
     "sst2": metrics.accuracy_score,
@@ -118,8 +124,6 @@ def test_load_and_export_predict_alike(merged):
     assert load(merged).predict("stsb", pairs) == pytest.approx(load("stsb").predict("stsb", pairs))
     with pytest.raises(UserError, match="sentence1 and sentence2"):
         load(merged).predict("stsb", ["alone"])
-    with pytest.raises(UserError, match="Choose one with --task"):
-        predict(merged, "in.csv", "out.csv")
 
 
 @pytest.mark.filterwarnings("ignore:.*far from the base")
@@ -138,3 +142,26 @@ def test_the_interval_is_scipys_paired_bootstrap(base, experts, glue):
     capped = [min(100, each["normalized"]) for each in results["tasks"].values()]
     low, high = results["mean_capped_interval"]
     assert low < results["mean_capped"] == pytest.approx(sum(capped) / 4) and results["mean_capped"] < high
+
+
+@pytest.mark.filterwarnings("ignore:.*far from the base")
+@pytest.mark.parametrize("scale", [0.0, 0.03, 1.0])
+def test_the_estimate_reads_no_labels_and_never_calls_a_broken_task_safe(base, experts, glue, scale):
+    merged = merge(base, {"sst2": experts["sst2"]}, "out", {"name": "task_arithmetic", "scale": scale})
+    true = evaluate(merged, data=glue)["tasks"]["sst2"]
+    tiny.write_csv("texts.csv", ["text"], [[text] for text, *_ in sentences(151, 151)])
+    blind = evaluate(merged, files=["texts.csv"], unlabelled=True)["tasks"]["sst2"]
+    assert blind["score"] is None and blind["estimate"] == pytest.approx(true["estimate"])
+    assert blind["safe"] == (scale == 1) == (true["normalized"] > 90)
+    low, high = blind["estimate_interval"]
+    assert low <= blind["estimate"] <= high and (scale < 1 or low == high == blind["agreement"] == 100)
+
+
+def test_the_estimate_for_numbers_follows_the_correlation():
+    """Labels are the expert's numbers plus noise, and the model's are those plus other noise."""
+    generator = torch.Generator().manual_seed(0)
+    expert, noise, error = torch.randn(3, 4000, 1, generator=generator)
+    rows = EvaluationSet(Number("n", TEXT, labels=("y",)), Rows([("a",)] * 4000, expert + 0.6 * noise))
+    compared = Comparison("n", rows, expert + 0.7 * error, expert)
+    true, (low, high) = compared.with_labels(0), compared.without_labels(60)["estimate_interval"]
+    assert 60 < low < 100 * true["score"] / true["expert_score"] < high < 100

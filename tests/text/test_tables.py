@@ -203,9 +203,9 @@ def test_in_a_column_of_minus_one_and_one_both_are_classes():
     ("content", "name"),
     [('{"text": "a", "my label": ["O", "B-PER"]}\n', "t.jsonl"), ("text,my label\na,\"['O', 'B']\"\n", "t.csv")],
 )
-def test_labels_that_are_lists_are_refused(content, name):
+def test_lists_are_never_read_as_classes(content, name):
     with pytest.raises(UserError, match="holds a list"):
-        read(typed(content, name))
+        define_task("t", TEXT, {"train": typed(content, name)}, ["text"], ["my label"], "classes")
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,11 @@ from torch.nn.utils.rnn import pad_sequence
 from lightning_merge.errors import require
 from lightning_merge.tables.columns import Inputs
 from lightning_merge.tables.labels import Cells, bad_cell
-from lightning_merge.tables.lists import is_list, parse_items, parse_nested
+from lightning_merge.tables.lists import parse_items, parse_nested
 from lightning_merge.tables.table import Table
 from lightning_merge.tasks.class_names import how_to_rename, takes_indices
 from lightning_merge.tasks.kind import label_names
+from lightning_merge.tasks.label_sets import holds_tags
 from lightning_merge.tasks.metrics import Metric, class_measures, precision_recall_f1, same_answers
 from lightning_merge.tasks.modality import Modality
 from lightning_merge.tasks.rows import Rows
@@ -54,11 +55,7 @@ class TokenTags(Task):
 
     @classmethod
     def recognises(cls, inputs: Sequence[Inputs], columns: Sequence[Cells]) -> bool:
-        if len(columns) != 1 or len(inputs[0]) != 1:
-            return False
-        rows = [(texts[0], cell) for texts, (_, cell) in zip(inputs, columns[0], strict=True)]
-        fitting = sum(len(parse_items(text)) == len(parse_items(cell)) > 1 - is_list(cell) for text, cell in rows)
-        return fitting > len(rows) / 2 or all(is_list(text) and is_list(cell) for text, cell in rows)
+        return len(columns) == len(inputs[0]) == 1 and holds_tags(inputs, columns[0])
 
     def with_tags(self, tags: Sequence[str]) -> Self:
         has_entities = _OUTSIDE in tags or all(map(_PREFIXED.fullmatch, tags))
