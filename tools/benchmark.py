@@ -13,6 +13,7 @@ BENCHMARKS = {
     "mergekit": "benchmarks.commands:against_mergekit",
     "adaptive": "benchmarks.solvers:adaptive_against_wudi",
     "finetune": "benchmarks.text:against_trainer",
+    "serving": "benchmarks.serving:against_separate_experts",
     "molecules": "benchmarks.molecules:all_kernels",
     "predict": "benchmarks.molecules:prediction",
     "lora": "benchmarks.lora:adapters_against_full_models",

@@ -163,7 +163,12 @@ def test_question_answering_is_trained(base):
 @pytest.mark.parametrize("labels", [["topics"], ["pets", "arts"]])
 def test_several_labels_are_trained(base, labels):
     rows = [
-        {"text": text, "topics": topics_of(text), "pets": int("cat" in text), "arts": int("film" in text)}
+        {
+            "text": text,
+            "topics": topics_of(text.replace("good", "")),
+            "pets": int("cat" in text),
+            "arts": int("film" in text),
+        }
         for text in texts(500)
     ]
     finetune(
