@@ -33,6 +33,9 @@ _TEXT_OPTIONS = {
         "repo",
         "scores",
         "disagreements",
+        "log",
+        "split_by",
+        "plots",
     ),
 }
 _NAMED_ENTRIES = {"experts", "files", "tasks", "classes", "rows", "sections"}  # their keys are the user's names

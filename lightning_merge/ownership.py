@@ -35,6 +35,7 @@ class OutputKind(StrEnum):
     MERGED = "a merged model"
     EXPORT = "an export"
     INSPECTION = "an inspection"
+    PLOTS = "plots"
 
 
 def write_manifest(folder: Path, kind: OutputKind) -> None:
@@ -97,8 +98,10 @@ def is_scores_file(path: Path) -> bool:
 
 
 def is_predictions_file(path: Path) -> bool:
-    """Whether a CSV file's header ends with the error column that predict adds."""
+    """Whether a CSV file's header ends with the error column that predict adds, or an SD file's first record does."""
     with path.open("rb") as handle:
+        if path.suffix.lower() == ".sdf":
+            return b"<error>" in handle.read(1 << 24).partition(b"$$$$")[0].rpartition(b"\n>")[2]
         return handle.readline(1 << 24).rstrip().endswith(b",error")
 
 

@@ -16,6 +16,8 @@ BENCHMARKS = {
     "serving": "benchmarks.serving:against_separate_experts",
     "molecules": "benchmarks.molecules:all_kernels",
     "predict": "benchmarks.molecules:prediction",
+    "forest": "benchmarks.assays:against_forest",
+    "coverage": "benchmarks.assays:coverage",
     "lora": "benchmarks.lora:adapters_against_full_models",
     "growth": "benchmarks.scale:growth",
     "ranks": "benchmarks.scale:ranks",

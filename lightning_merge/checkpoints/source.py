@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_merge.checkpoints.side_files import MODULES_FILE, module_folders
+from lightning_merge.checkpoints.task_record import FINGERPRINT_FILE
 from lightning_merge.checkpoints.tensor_files import ADAPTER_NAMES, WEIGHT_NAMES
 from lightning_merge.errors import UserError, first_line, require
 
@@ -113,7 +114,9 @@ def _download(repository: str, subfolder: str, revision: str | None) -> Path:
         return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted, ignore_patterns=deeper))
 
     try:
-        snapshot = fetch([*_SMALL_FILES, "model*.safetensors", "adapter_model.safetensors"], nested=False)
+        snapshot = fetch(
+            [*_SMALL_FILES, "model*.safetensors", "adapter_model.safetensors", FINGERPRINT_FILE], nested=False
+        )
         if ".safetensors" not in (_find_weights(snapshot / subfolder) or Path()).name:
             fetch(["*_model*.bin"], nested=False)
         modules = snapshot / subfolder / MODULES_FILE

@@ -5,14 +5,24 @@ from typing import Any
 
 from typing_extensions import TypedDict
 
+from lightning_merge.errors import require
 from lightning_merge.storage import parse_record, read_json
 
-TASK_FILE = "task.json"
+TASK_FILE, FINGERPRINT_FILE = "task.json", "fingerprints.safetensors"
 
 
 class TableRecord(TypedDict):
     path: str
     sha256: str
+
+
+class CalibrationRecord(TypedDict):
+    """A molecular task's outputs are scale × the network's + offset + the fingerprint kernel's. Each list is by label."""
+
+    scale: list[float]
+    offset: list[float]
+    half_width: list[float | None]  # of a number's 90% interval
+    fingerprints: bool
 
 
 class TaskRecord(TypedDict, total=False):
@@ -30,6 +40,11 @@ class TaskRecord(TypedDict, total=False):
     max_length: int | None
     mean: list[float]
     spread: list[float]
+    form: str
+    calibration: CalibrationRecord | None
+    columns: list[str]
+    split_by: str
+    fold: list[int]
     training: dict[str, Any]
 
 
@@ -38,3 +53,12 @@ def read_task_record(folder: Path) -> TaskRecord | None:
     record = read_json(path) if path.exists() else {}
     # Other tools write files of this name too.
     return parse_record(record, TaskRecord, path) if "format_version" in record else None
+
+
+def fingerprint_file(record: TaskRecord | None, folder: Path) -> Path | None:
+    """None for a task that has no fingerprints."""
+    calibration, path = (record or {}).get("calibration"), folder / FINGERPRINT_FILE
+    if not calibration or not calibration["fingerprints"]:
+        return None
+    require(path.is_file(), f"{path} is missing, and its task's predictions need it. Copy the model again.")
+    return path

@@ -13,7 +13,7 @@ from lightning_merge.errors import UserError, require, unknown
 from lightning_merge.methods import build_method, describe_method, method_settings
 
 _LISTS = {
-    *("experts", "exclude", "inputs", "labels", "tasks", "classes", "files", "drop"),
+    *("experts", "exclude", "inputs", "labels", "tasks", "classes", "files", "drop", "log"),
     *("rows", "seeds", "choose", "keep", "only"),
 }
 
@@ -68,7 +68,7 @@ def _gather(function: Callable[..., Any], options: dict[str, list[str]]) -> dict
         group = key.partition(".")[0]
         if group not in parameters or (group != key and group not in groups):
             raise unknown("option", f"--{key}", [f"--{name}" for name in parameters])
-        if not values and isinstance(parameters[group].default, bool):
+        if not values and parameters[group].annotation in (bool, bool | None):
             values = ["true"]
         require(values, f"--{key} needs a value.")
         if group in groups:

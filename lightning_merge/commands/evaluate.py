@@ -1,8 +1,8 @@
 from typing import Any, Literal
 
 from lightning_merge.errors import require
-from lightning_merge.outputs import OutputFile
-from lightning_merge.ownership import is_disagreements_file, is_scores_file
+from lightning_merge.outputs import OutputFile, OutputFolder
+from lightning_merge.ownership import OutputKind, is_disagreements_file, is_scores_file
 from lightning_merge.reporting import note
 from lightning_merge.settings import named_values, require_positive
 from lightning_merge.storage import write_json
@@ -25,6 +25,8 @@ def evaluate(
     experts: list[str] | dict[str, str] | None = None,
     bootstrap: int | None = None,
     disagreements: str | None = None,
+    baseline: Literal["forest"] | None = None,
+    plots: str | None = None,
     fail_under: float | None = None,
     router: dict[str, Any] | None = None,
     devices: int | str | list[int] = 1,
@@ -48,6 +50,8 @@ def evaluate(
         experts: NAME=PATH says where an expert is now, if it has moved since the merge.
         bootstrap: Resample the rows this many times for the 95% intervals. By default 200, or none for a task of over 8 labels.
         disagreements: A CSV file for the rows on which the model and the expert answer differently.
+        baseline: For molecules, forest also scores a random forest on Morgan counts, grown on each task's training split.
+        plots: A folder for ROC curves and parity plots.
         fail_under: Exit with status 1 if a task keeps less than this percentage. For one expert, if its score is less.
         router: For a G-Merging model, router settings that replace the stored ones.
         devices: How many devices, or which, share the rows.
@@ -55,6 +59,7 @@ def evaluate(
         trust_remote_code: Run Python code that the model brings with it.
     """
     from lightning_merge.evaluation.evaluator import Evaluator
+    from lightning_merge.evaluation.plots import write_plots
     from lightning_merge.evaluation.report import log_results, require_scores
     from lightning_merge.evaluation.sets import RowChoice
     from lightning_merge.evaluation.tables import print_results
@@ -75,7 +80,12 @@ def evaluate(
     require(
         not rows_file or rows_file.path.suffix.lower() == ".csv", "--disagreements must be a file that ends in .csv."
     )
+    require(not (plots and unlabelled), "--plots needs labels.")
+    plots_folder = None if plots is None else OutputFolder(plots, OutputKind.PLOTS, True, [*stored.files(), *tables])
     evaluator = Evaluator(stored, choice, data, split, max_examples, labelled=not unlabelled)
+    require(baseline in (None, "forest"), f"--baseline must be forest, not '{baseline}'.")
+    if baseline:
+        evaluator.add_forest()
     results = evaluator.evaluate(moved, bootstrap, devices, accelerator)
 
     def publish() -> None:
@@ -87,6 +97,9 @@ def evaluate(
         if rows_file is not None:
             with rows_file.claim() as path:
                 note(f"Wrote {evaluator.write_disagreements(path)} rows to {disagreements}.")
+        if plots_folder is not None:
+            with plots_folder.build() as folder:
+                write_plots(evaluator.comparisons, folder)
         log_results(model, split, results)
 
     ranks = Ranks.of(evaluator.trainer)

@@ -21,6 +21,11 @@ def finetune(
     inputs: list[str] | None = None,
     labels: list[str] | None = None,
     objective: str | None = None,
+    log: list[str] | None = None,
+    split_by: str | None = None,
+    folds: int | None = None,
+    standardise: bool | None = None,
+    fingerprints: bool | None = None,
     max_train_examples: int | None = None,
     max_length: int | None = None,
     batch_size: int = defaults.TRAINING_BATCH,
@@ -49,6 +54,13 @@ def finetune(
         labels: The label columns.
         objective: The kind of task: classes, binary (yes or no, for any number of labels), number, tokens or span. By
             default, judged from the labels.
+        log: Molecules only: label columns to learn as logarithms, such as IC50s. Predictions stay in their units.
+        split_by: For your table of molecules: scaffold (the default), random, cluster, or a column of dates, of numbers
+            or of train, validation and test.
+        folds: For your table of molecules: first cross-validate over this many folds.
+        standardise: For your table of molecules: keep each one's neutral parent, without its salt. By default true.
+        fingerprints: Molecules only: blend the network with a kernel on the training molecules' fingerprints, which the
+            expert then holds. predict --domain needs them. By default true for your own table.
         max_train_examples: Train on a random sample of this many rows.
         max_length: Text only: cut longer inputs to this many tokens. By default the model's limit, up to 512.
         batch_size: Examples per step on each device.
@@ -76,6 +88,7 @@ def finetune(
     options |= {"inputs": inputs, "labels": labels, "objective": objective, "max_train_examples": max_train_examples}
     options |= {"lr": lr, "weight_decay": weight_decay, "warmup": warmup, "dropout": dropout, "max_length": max_length}
     options |= {"batch_size": batch_size, "seed": seed, "head_seed": head_seed}
-    train_expert(task, origin, folder, trainer or {}, checkpoint_every, **options)
+    options |= {"log": log, "split_by": split_by, "standardise": standardise, "fingerprints": fingerprints}
+    train_expert(task, origin, folder, trainer or {}, checkpoint_every, folds, **options)
     note(f"Wrote {out}. Next: lightning-merge evaluate --model {out}")
     return Path(out).expanduser()

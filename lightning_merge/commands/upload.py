@@ -23,12 +23,15 @@ def upload(
         overwrite: Replace the merged model that the repository holds. Its history keeps the old one.
         trust_remote_code: Run Python code that the model brings with it.
     """
+    from lightning_merge.checkpoints.task_record import FINGERPRINT_FILE
     from lightning_merge.deployment.hub import push, read_scores, repository_files
     from lightning_merge.store.merged import MergedFolder
 
     require(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo), f"--repo must be OWNER/NAME, not '{repo}'.")
     merged = MergedFolder(model, trust_remote_code)
     files = repository_files(merged, repo, None if scores is None else read_scores(scores, merged))
+    if any(name.endswith(FINGERPRINT_FILE) for name in files):
+        note("This model holds its training molecules' fingerprints, from which their structures can be guessed.")
     if scores is None:
         note("The card will hold no scores. To add them, give --scores a file from 'evaluate --json'.")
     pinned = f"{repo}@{push(files, repo, public, overwrite)}"

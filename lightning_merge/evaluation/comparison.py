@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,20 @@ class Comparison:
         self.rows = evaluated.rows.take(usable.nonzero()[:, 0].tolist())
         self.outputs = evaluated.in_order(outputs[usable])
         self.experts = None if experts is None else evaluated.in_order(experts[usable])
+        self.forest: Tensor | None = None  # a baseline's outputs
         self.ratios: np.ndarray | None = None  # the normalized score of each resample
+
+    def sides(self) -> dict[str, Tensor]:
+        sides = {"model": self.outputs, "expert": None if self._is_expert else self.experts, "forest": self.forest}
+        return {name: outputs for name, outputs in sides.items() if outputs is not None}
+
+    def of_forest(self, outputs: Tensor) -> dict[str, Any]:
+        """The figures of a baseline that has these outputs for `rows`."""
+        self.forest, task, targets = outputs, replace(self.task, mean=(), spread=()), self.rows.targets
+        return {
+            "score": _or_none(score(task, outputs, targets).value),
+            **task.measures(outputs.double(), targets.double()),
+        }
 
     def _score(self, outcomes: Tensor, targets: Tensor, rows: Tensor) -> float:
         return score(self.task, outcomes[rows], targets[rows]).value
@@ -66,7 +80,9 @@ class Comparison:
         if figures["score"] is None:
             return figures
         if resamples is None:
-            resamples = DEFAULT_RESAMPLES if targets.shape[1] <= _MOST_LABELS_TO_RESAMPLE or task.per_token else 0
+            resamples = (
+                DEFAULT_RESAMPLES if len(task.by_label(self.outputs, targets)) <= _MOST_LABELS_TO_RESAMPLE else 0
+            )
         if resamples:  # each resample is the same for the model and its expert
             scores = self._resample(resamples, lambda rows, _: [self._score(each, targets, rows) for each in sides])
             figures["score_interval"] = interval(scores[:, 0])

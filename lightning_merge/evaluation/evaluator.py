@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 from lightning_merge.checkpoints.side_files import settings_hash
 from lightning_merge.errors import UserError, require, warn
 from lightning_merge.evaluation.comparison import Comparison, interval
+from lightning_merge.evaluation.forest import forest_outputs
 from lightning_merge.evaluation.report import summarise
 from lightning_merge.evaluation.scoring import compute_outputs
 from lightning_merge.evaluation.sets import NOTHING_TO_SCORE, EvaluationSet, RowChoice, read_evaluation_sets
@@ -22,8 +24,8 @@ from lightning_merge.serving.model import MultiTaskModel
 from lightning_merge.serving.opening import StoredModel, serve_expert
 from lightning_merge.storage import cache_folder, staged_file
 from lightning_merge.tables.writing import csv_writer
-from lightning_merge.tasks.catalog import data_root
-from lightning_merge.tasks.rows import Split
+from lightning_merge.tasks.catalog import data_root, load_splits
+from lightning_merge.tasks.rows import Rows, Split
 from lightning_merge.training.launch import build_trainer
 from lightning_merge.training.ranks import Ranks
 from lightning_merge.version import VERSION
@@ -48,6 +50,25 @@ class Evaluator:
         self.sets = read_evaluation_sets(stored.heads(), choice, data_root(data), split, most, labelled)
         require(self.sets, NOTHING_TO_SCORE)
         self.comparisons: dict[str, Comparison] = {}
+        self._root, self._training = data_root(data), dict[str, Rows]()
+        for name, own in self.sets.items():
+            if labelled and name in choice.files and own.task.files and not own.task.modality.has_tokens:
+                with suppress(UserError):  # the training table may be gone
+                    own.task.check_split(choice.files[name], own.rows, self._training_rows(name))
+
+    def _training_rows(self, name: str) -> Rows:
+        head = self.stored.heads()[name]
+        return load_splits(head if head and head.is_ours else self.sets[name].task, self._root, ["train"])["train"]
+
+    def add_forest(self) -> None:
+        """Reads the training rows that a baseline needs."""
+        for name, own in self.sets.items():
+            require(self.labelled and not own.task.modality.has_tokens, "--baseline is for labelled molecules.")
+            require(
+                own.task.is_ours,
+                f"--baseline needs the training rows of '{name}', which has no task.json to name them.",
+            )
+            self._training[name] = self._training_rows(name)
 
     def evaluate(
         self, experts: Mapping[str, str], resamples: int | None, devices: Any, accelerator: str
@@ -55,7 +76,7 @@ class Evaluator:
         """`experts` has the paths of those that have moved."""
         modality = next(iter(self.sets.values())).task.modality
         self.trainer = build_trainer(None, devices=devices, accelerator=modality.device(accelerator), barebones=True)
-        model, figures = self.stored.open(), {}
+        model, figures = self.stored.open(), dict[str, dict[str, Any]]()
         for name, own in self.sets.items():
             own = replace(own, task=replace(own.task, max_length=model.definition(name).max_length))
             outputs = self._outputs(model, name, own, report=True)
@@ -69,6 +90,10 @@ class Evaluator:
             }
             figures[name] |= compared.with_labels(resamples) if self.labelled else {}
             figures[name] |= compared.without_labels(resamples)
+            if name in self._training:
+                figures[name]["forest"] = compared.of_forest(
+                    forest_outputs(own.task, self._training[name], compared.rows)
+                )
         results = summarise(figures, self.labelled)
         self._add_intervals(results)
         return results | ({"model": self.merged.fingerprint()} if self.merged else {})

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from lightning_merge.errors import UserError, unknown, warn
 from lightning_merge.reporting import note, progress
-from lightning_merge.serving.model import NO_ANSWERS, MultiTaskModel
+from lightning_merge.serving.model import NO_ANSWERS, Answers, MultiTaskModel
 from lightning_merge.serving.opening import StoredModel
 from lightning_merge.tables.columns import Inputs
 from lightning_merge.tables.table import MissingColumn, Row, Table
-from lightning_merge.tables.writing import csv_writer
+from lightning_merge.tables.writing import csv_writer, sdf_writer
 from lightning_merge.tasks.catalog import find_built_in, open_table
 from lightning_merge.tasks.task import Task
 
@@ -38,6 +38,7 @@ class TablePredictor:
             raise next(iter(problems.values()))
         for name, problem in problems.items():
             note(f"Skipping '{name}'. {problem}")
+        self.reads_text = next(iter(self.tasks.values())).modality.has_tokens
         self.counts: Counter[str] = Counter()
 
     def _add(self, name: str, head: Task | None, path: str, inputs: list[str] | None) -> None:
@@ -54,17 +55,27 @@ class TablePredictor:
             self.table: Table = table
         self.tasks[name], self._columns[name] = task, table.wanted
 
-    def write(self, model: MultiTaskModel, path: Path, batch_size: int, probabilities: bool) -> None:
-        added = [
-            column if self.is_single else f"{name}:{column}"
+    def write(self, model: MultiTaskModel, path: Path, batch_size: int, probabilities: bool, domain: bool) -> None:
+        self._own = {
+            name: [
+                *model.definition(name).answer_columns(probabilities),
+                *(model.domain_columns(name) if domain else ()),
+            ]
             for name in self.tasks
-            for column in model.definition(name).answer_columns(probabilities)
+        }
+        added = [
+            column if self.is_single and not (domain and column in own[-2:]) else f"{name}:{column}"
+            for name, own in self._own.items()
+            for column in own
         ] + ["error"]
-        rows = self.table.every_row()
-        with csv_writer(path) as write, progress("Predicting", unit=" rows") as bar:
+        rows, structures = self.table.every_row(), next(iter(self._columns.values()))[0]
+        writer = sdf_writer(path, self.table, structures) if path.suffix.lower() == ".sdf" else csv_writer(path)
+        with writer as write, progress("Predicting", unit=" rows") as bar:
             write([*(f"input:{column}" if column in added else column for column in self.table.columns), *added])
             while chunk := list(islice(rows, _CHUNK_ROWS)):
-                for cells in self._answer(model, chunk, batch_size, probabilities):
+                for cells in self._cells(
+                    model, chunk, model.answer(self._inputs(chunk), batch_size, probabilities, domain), probabilities
+                ):
                     write(cells)
                 bar.update(len(chunk))
         if self.counts["errors"]:
@@ -85,13 +96,12 @@ class TablePredictor:
             inputs[name] = next((other for other in inputs.values() if other == own and not task.per_token), own)
         return inputs
 
-    def _answer(
-        self, model: MultiTaskModel, chunk: list[Row], batch_size: int, probabilities: bool
+    def _cells(
+        self, model: MultiTaskModel, chunk: list[Row], results: dict[str, Answers], probabilities: bool
     ) -> Iterator[list[object]]:
-        results = model.answer(self._inputs(chunk), batch_size, probabilities)
         self.counts.update(rows=len(chunk), cut=max(each.truncated for each in results.values()))
         tasks = {name: model.definition(name) for name in results}
-        blanks = {name: [""] * len(task.answer_columns(probabilities)) for name, task in tasks.items()}
+        blanks = {name: [""] * len(own) for name, own in self._own.items()}
         for index, row in enumerate(chunk):
             error = row.error or next((each.errors[index] for each in results.values() if index in each.errors), "")
             self.counts["errors"] += bool(error)

@@ -33,18 +33,25 @@ def print_results(model: str, results: Mapping[str, Any], merged: MergedFolder |
 def _print_scores(title: str, results: Mapping[str, Any], interval: str) -> None:
     rows = []
     for name, each in results["tasks"].items():
-        others = (
-            f"{key} {value:.4g}"
-            for key, value in each.items()
-            if isinstance(value, float) and key not in {*_GENERAL, each["metric"]}
-        )
         figures = (each[key] for key in ("metric", "examples", "score", "expert_score", "normalized"))
-        rows.append([name, *figures, each["flag"] or each.get(interval), ", ".join(others)])
+        rows.append([name, *figures, each["flag"] or each.get(interval), _others(each, each["metric"])])
+        if "forest" in each:
+            rows.append(
+                ["  a forest", "", "", each["forest"]["score"], "", "", "", _others(each["forest"], each["metric"])]
+            )
     for name, key in _SUMMARIES.items():
         score = results["mean_score"] if name == "mean" else None
         rows.append([name, "", "", score, "", results[key], results.get(f"{key}_{interval}"), ""])
     header = ["task", "metric", "examples", "score", "expert", "normalized", "95% interval", "other measures"]
     print_table(title, header, [map(cell, row) for row in rows])
+
+
+def _others(figures: Mapping[str, Any], metric: str) -> str:
+    return ", ".join(
+        f"{key} {value:.3g}"
+        for key, value in figures.items()
+        if isinstance(value, float) and key not in {*_GENERAL, metric}
+    )
 
 
 def _print_classes(tasks: Mapping[str, Any]) -> None:

@@ -48,6 +48,7 @@ class ExpertModule(LightningModule):
         self.best_file: Path | None = None
         self._outputs: list[Outputs] = []
         self._has_trained = False
+        self.data: ExpertDataModule | None = None  # what it was last trained on
         self.provenance: dict[str, Any] = {}  # the base and the settings, for task.json
         self._input_files: list[str | Path] = []
 
@@ -78,8 +79,10 @@ class ExpertModule(LightningModule):
         definition = find_task(check_task_name(task), cls.modality, root, **table)
         # A mistake in the test file should not wait for the end of training.
         splits = load_splits(
-            definition, root, ["train", "selection", "test"] if table["test"] else ["train", "selection"]
+            definition, root, ["train", "selection", "test"] if definition.files else ["train", "selection"]
         )
+        for split in list(splits)[1:]:
+            definition.check_split(f"The {split} split of '{definition.name}'", splits[split], splits["train"])
         rows, selection = splits["train"].sample(max_train_examples, seed), splits["selection"]
         torch.manual_seed(task_seed(seed, definition.name) if head_seed is None else head_seed)
         module = cls.from_base(
@@ -122,6 +125,10 @@ class ExpertModule(LightningModule):
 
     def write_network(self, folder: Path) -> None:
         raise NotImplementedError
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.data = self.trainer.datamodule  # type: ignore[attr-defined]
 
     def on_train_start(self) -> None:
         if self.global_step == 0 and not self._has_trained and self.best_file is not None:
@@ -204,7 +211,7 @@ class ExpertModule(LightningModule):
             last = [module for module in self.model.modules() if isinstance(module, nn.Linear)][-1]
             if last.bias is not None and last.out_features == len(self.task.mean):
                 last.weight.data *= last.weight.new_tensor(self.task.spread)[:, None]
-                last.bias.data = self.task.values(last.bias.data)
+                last.bias.data = self.task.unscaled(last.bias.data)
                 self.task = replace(self.task, mean=(), spread=())
         self.write_network(folder)
         write_record(folder / TASK_FILE, {**self.task.to_record(), "training": training})

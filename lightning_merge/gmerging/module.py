@@ -24,6 +24,7 @@ from lightning_merge.serving.molecule import load_encoder
 from lightning_merge.settings import require_positive
 from lightning_merge.tasks.molecules.examples import Molecules
 from lightning_merge.tasks.molecules.modality import MOLECULES
+from lightning_merge.tasks.molecules.structures import AS_WRITTEN
 from lightning_merge.training.batches import Batch
 from lightning_merge.training.every_task import EveryTaskModule, task_seed
 from lightning_merge.training.run import TrainingRun
@@ -77,7 +78,9 @@ class GMergingModule(EveryTaskModule):
         molecules = {}
         for name, rows in inputs.rows.items():
             sample = rows.sample(settings["steps"] * settings["batch_size"], settings["seed"])
-            molecules[name] = MOLECULES.encode(sample.inputs, cache=True)
+            molecules[name] = MOLECULES.encode(
+                sample.inputs, cache=True, form=(inputs.experts[name].task or {}).get("form", AS_WRITTEN)
+            )
             molecules[name].report(f"The molecules of '{name}'")
         encoders = {name: load_encoder(expert) for name, expert in inputs.experts.items()}
         module = cls(load_encoder(cast(GnnCheckpoint, inputs.coarse.backbone)), encoders, molecules, **settings)

@@ -1,5 +1,6 @@
 """Turns a coarse merge's folder into a G-Merging model."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -12,16 +13,19 @@ from torch.utils.tensorboard import SummaryWriter
 from lightning_merge.checkpoints.gnn import ADAPTER_FILE
 from lightning_merge.checkpoints.layout import HEADS
 from lightning_merge.checkpoints.side_files import copy_files
+from lightning_merge.checkpoints.task_record import TASK_FILE
 from lightning_merge.figures import heat_map
 from lightning_merge.gmerging.inputs import GMergingInputs
 from lightning_merge.models.adapters import Adapter
 from lightning_merge.serving.molecule import MoleculeModel
+from lightning_merge.serving.opening import serve_expert
+from lightning_merge.storage import write_record
 from lightning_merge.store.head import write_head
 from lightning_merge.store.merged import MergedFolder, write_description
 from lightning_merge.store.record import describe_input, read_merge_record
 from lightning_merge.tasks.examples import Examples
 
-_HEAT_MAP_MOLECULES = 128
+_HEAT_MAP_MOLECULES, _INTERVAL_MOLECULES = 128, 512
 
 
 def write_gmerged(
@@ -49,9 +53,31 @@ def write_gmerged(
     record["needs"] = "unlabelled data"
     record["stores"] = "a head, an adapter and batch-norm statistics"
     write_description(folder, record)
+    _widen_intervals(folder, inputs.experts, molecules)
     if inputs.router.enabled and len(record["experts"]) > 1:
         record["diagnostics"]["router_weights"] = _log_router(folder, molecules)
         write_description(folder, record)
+
+
+@torch.no_grad()
+def _widen_intervals(folder: Path, experts: Mapping[str, Any], molecules: Mapping[str, Examples]) -> None:
+    """Gives each task its expert's intervals, with the adapter's error added as an independent one. That needs no labels."""
+    widths = {
+        task: ((each.task or {}).get("calibration") or {}).get("half_width", ()) for task, each in experts.items()
+    }
+    tasks = [task for task, own in widths.items() if any(width is not None for width in own)]
+    model: Any = tasks and MoleculeModel.of_merged(MergedFolder(folder)).eval()
+    for task in tasks:
+        batch = molecules[task].batch(molecules[task].training_batches(_INTERVAL_MOLECULES, [0])[0])
+        record = experts[task].task
+        errors = (model[task](batch) - serve_expert(task, experts[task])[task](batch)) * torch.tensor(
+            record["calibration"]["scale"]
+        )
+        added = errors.abs().quantile(0.9, dim=0).tolist()
+        wider = [None if own is None else math.hypot(own, more) for own, more in zip(widths[task], added, strict=True)]
+        write_record(
+            folder / HEADS / task / TASK_FILE, record | {"calibration": record["calibration"] | {"half_width": wider}}
+        )
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,8 @@ class GraphBatch:
     row_starts: Tensor  # (atoms + 1,)
     reverse: Tensor  # for each edge (i, j), the index of (j, i)
     bonds: Tensor  # (edges, 2): type and direction
+    morgan: Tensor | None = None  # (molecules, bits) counts, for a task with fingerprints
+    descriptors: Tensor | None = None
 
     @classmethod
     def of(cls, atoms: np.ndarray, bonds: np.ndarray, sizes: np.ndarray) -> GraphBatch:
@@ -73,7 +75,8 @@ class GraphBatch:
         return joined
 
     def to(self, device: torch.device | str, **options: Any) -> GraphBatch:
-        return GraphBatch(*(getattr(self, field.name).to(device, **options) for field in fields(self)))
+        moved: Any = {name: each.to(device, **options) for name, each in vars(self).items() if each is not None}
+        return GraphBatch(**moved)
 
     def multiply(self, weights: Tensor, states: Tensor) -> Tensor:
         """A·states, where the sparse matrix A has `weights` on the edges. No gradient reaches `weights`."""

@@ -140,6 +140,14 @@ class MultiTaskModel(nn.Module, ABC):
     def runner_of(self, tasks: Sequence[str]) -> Callable[[Mapping[str, Any]], dict[str, Tensor]]:
         """A function that gives `outputs` for a batch of each of these tasks. Equal batches share a pass of the backbone."""
 
+    def domain_columns(self, task: str) -> list[str]:
+        """What `domain` adds to a task's answers."""
+        raise UserError("--domain is for molecules. Leave it out.")
+
+    def domain(self, task: str, batch: Any, outputs: Tensor) -> list[dict[str, Any]]:
+        """For each input, how far its answer can be trusted."""
+        raise NotImplementedError
+
     def forward(self, task: str, *inputs: Any, **named_inputs: Any) -> Any:
         return self[task](*inputs, **named_inputs)
 
@@ -158,15 +166,21 @@ class MultiTaskModel(nn.Module, ABC):
         return self.definitions[task]
 
     def predict(
-        self, task: str, inputs: Iterable[Any], batch_size: int = INFERENCE_BATCH, probabilities: bool = False
+        self,
+        task: str,
+        inputs: Iterable[Any],
+        batch_size: int = INFERENCE_BATCH,
+        probabilities: bool = False,
+        domain: bool = False,
     ) -> list[Any]:
         """One answer for each text, pair of texts, SMILES or RDKit Mol.
 
         That is a class's name, a number, {label: probability or value}, a list of entities, a passage's span or a vector.
-        With `probabilities`, a classifier gives {class: probability}. An input that cannot be read gives None, with a warning.
+        With `probabilities`, a classifier gives {class: probability}. With `domain`, a molecule also gets its similarity
+        to the training molecules, whether that is in the domain, and intervals. An input that cannot be read gives None, with a warning.
         """
         self.definition(task)
-        return [row[task] for row in self.predict_all(inputs, [task], batch_size, probabilities)]
+        return [row[task] for row in self.predict_all(inputs, [task], batch_size, probabilities, domain)]
 
     def predict_all(
         self,
@@ -174,6 +188,7 @@ class MultiTaskModel(nn.Module, ABC):
         tasks: Sequence[str] | None = None,
         batch_size: int = INFERENCE_BATCH,
         probabilities: bool = False,
+        domain: bool = False,
     ) -> list[dict[str, Any]]:
         """{task: answer} for each input, from one pass of the backbone. By default, for every task that reads such inputs."""
         require_positive(batch_size=batch_size)
@@ -186,7 +201,7 @@ class MultiTaskModel(nn.Module, ABC):
         tasks = self._tasks_for(widths, [tasks] if isinstance(tasks, str) else tasks)
         blank = ("",) * max(widths, default=self.definitions[tasks[0]].widths[0])
         rows = [blank if row is None else row for row in given]
-        results = self.answer(dict.fromkeys(tasks, rows), batch_size, probabilities)
+        results = self.answer(dict.fromkeys(tasks, rows), batch_size, probabilities, domain)
         errors = {index: error for each in results.values() for index, error in each.errors.items()}
         errors |= {index: "it is missing, or not text" for index, row in enumerate(given) if row is None}
         if errors:
@@ -213,9 +228,15 @@ class MultiTaskModel(nn.Module, ABC):
 
     @torch.inference_mode()
     def answer(
-        self, inputs: Mapping[str, Sequence[Inputs]], batch_size: int = INFERENCE_BATCH, probabilities: bool = False
+        self,
+        inputs: Mapping[str, Sequence[Inputs]],
+        batch_size: int = INFERENCE_BATCH,
+        probabilities: bool = False,
+        domain: bool = False,
     ) -> dict[str, Answers]:
         """`inputs` has equally many for each task."""
+        for task in inputs if domain else ():
+            self.domain_columns(task)  # refuses a task that has none
         examples, run = self.encode_all(inputs), self.runner_of(list(inputs))
         results = {task: Answers([None] * len(own), dict(own.errors), own.truncated) for task, own in examples.items()}
         for rows in _joint_batches(examples, batch_size):
@@ -224,6 +245,8 @@ class MultiTaskModel(nn.Module, ABC):
             for task, outputs in run({task: batches[id(examples[task])] for task in rows}).items():
                 outputs, own = outputs.float().cpu(), [inputs[task][index] for index in rows[task]]
                 answers = self.definitions[task].answers(outputs.nan_to_num(), own, probabilities)
+                if domain:
+                    answers = list(map(dict.__or__, answers, self.domain(task, batches[id(examples[task])], outputs)))
                 for index, answer, is_finite in zip(
                     rows[task], answers, outputs.isfinite().all(1).tolist(), strict=True
                 ):

@@ -3,17 +3,21 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
+import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from lightning_merge.checkpoints.gnn import ADAPTER_FILE, GnnCheckpoint
-from lightning_merge.checkpoints.task_record import TaskRecord
+from lightning_merge.checkpoints.task_record import TaskRecord, fingerprint_file
+from lightning_merge.devices import full_precision
 from lightning_merge.errors import require
 from lightning_merge.models.adapters import Adapter, AdapterMixture, Router
 from lightning_merge.models.gnn import Encoder
 from lightning_merge.models.graphs import GraphBatch
+from lightning_merge.models.kernel import FingerprintKernel
 from lightning_merge.serving.model import SWITCHING, MultiTaskModel
 from lightning_merge.settings import build
 from lightning_merge.store.head import Head
@@ -38,6 +42,12 @@ def _task(name: str, outputs: int, record: TaskRecord | None, origin: object) ->
     return task_from_record(record, origin) if record else Binary(name, MOLECULES, MOLECULES.default_inputs, labels)
 
 
+def _bounded(task: Task) -> dict[str, float]:
+    """The half-width of each label that has an interval."""
+    widths = task.calibration["half_width"] if task.calibration else []
+    return {label: width for label, width in zip(task.labels, widths, strict=False) if width is not None}
+
+
 class MoleculeModel(MultiTaskModel):
     modality = MOLECULES
 
@@ -46,6 +56,7 @@ class MoleculeModel(MultiTaskModel):
         self.encoder = encoder
         self.heads = nn.ModuleList()
         self.adapters: AdapterMixture | None = None
+        self.kernels: Any = nn.ModuleDict()  # of the tasks that have fingerprints, by their number
 
     @classmethod
     def of_merged(cls, merged: MergedFolder, router: Mapping[str, Any] | None = None) -> Self:
@@ -53,7 +64,7 @@ class MoleculeModel(MultiTaskModel):
         model = cls(load_encoder(merged.backbone))
         heads = [merged.head(task) for task in merged.tasks]
         for head in heads:
-            model._add(head.name, head.weights.tensors, head.weights.read, head.task, head.folder)
+            model._add(head.name, head.weights.tensors, head.weights.read, head.task, head.folder, head.folder)
         if "gmerging" in merged.record:
             for head in heads:
                 require(
@@ -69,7 +80,7 @@ class MoleculeModel(MultiTaskModel):
     @classmethod
     def of_expert(cls, name: str, expert: GnnCheckpoint) -> Self:
         model = cls(load_encoder(expert))
-        model._add(name, expert.specs, expert.read, expert.task, expert)
+        model._add(name, expert.specs, expert.read, expert.task, expert, expert.source.folder)
         return model
 
     @classmethod
@@ -89,6 +100,7 @@ class MoleculeModel(MultiTaskModel):
         read: Callable[[str], Tensor],
         record: TaskRecord | None,
         origin: object,
+        folder: Path,
     ) -> None:
         require(
             "head.weight" in names,
@@ -100,11 +112,16 @@ class MoleculeModel(MultiTaskModel):
         self.tasks.append(task)
         self.heads.append(head)
         self.definitions[task] = _task(task, len(weight), record, origin)
+        if (path := fingerprint_file(record, folder)) is not None:
+            self.kernels[str(self.index(task))] = FingerprintKernel(load_file(path))
+
+    def _kernel(self, task: str) -> FingerprintKernel | None:
+        return getattr(self.kernels, str(self.index(task)), None)
 
     def __getitem__(self, task: str) -> Callable[[Any], Tensor]:
-        """Takes a PyG Data or Batch, and returns the head's raw outputs."""
+        """Takes a PyG Data or Batch, and returns the head's raw outputs, without any fingerprints or calibration."""
         self.index(task)
-        return partial(self.outputs, task)
+        return partial(self.network_outputs, task)
 
     @property
     def backbone(self) -> dict[str, Tensor]:
@@ -132,10 +149,10 @@ class MoleculeModel(MultiTaskModel):
         ]
 
     def encode(self, task: str, inputs: Sequence[Inputs]) -> Molecules:
-        return MOLECULES.encode(inputs)
+        return MOLECULES.encode(inputs, form=self.definition(task).form, fingerprints=bool(self.kernels))
 
     def encoding_of(self, task: str) -> Hashable:
-        return None
+        return self.definition(task).form
 
     def runner_of(self, tasks: Sequence[str]) -> Callable[[Mapping[str, Any]], dict[str, Tensor]]:
         def run(batches: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -143,11 +160,53 @@ class MoleculeModel(MultiTaskModel):
                 return {task: self.outputs(task, batch) for task, batch in batches.items()}
             distinct = {id(batch): batch for batch in batches.values()}
             pooled = {key: self.features("", batch) for key, batch in distinct.items()}
-            return {task: self.heads[self.index(task)](pooled[id(batch)]) for task, batch in batches.items()}
+            return {
+                task: self._calibrated(task, self.heads[self.index(task)](pooled[id(batch)]), batch)
+                for task, batch in batches.items()
+            }
 
         return run
 
     def outputs(self, task: str, batch: Any) -> Tensor:
+        return self._calibrated(task, self.network_outputs(task, batch), batch)
+
+    def _calibrated(self, task: str, outputs: Tensor, batch: Any) -> Tensor:
+        calibration, kernel = self.definition(task).calibration, self._kernel(task)
+        if calibration is None:
+            return outputs
+        outputs = outputs.float()
+        outputs = outputs * outputs.new_tensor(calibration["scale"]) + outputs.new_tensor(calibration["offset"])
+        with full_precision(outputs.device):
+            return (
+                outputs
+                if kernel is None
+                else outputs + kernel(batch.morgan.to(outputs.device), batch.descriptors.to(outputs.device))
+            )
+
+    def domain_columns(self, task: str) -> list[str]:
+        definition = self.definition(task)
+        require(
+            self._kernel(task) is not None,
+            f"--domain needs the training molecules' fingerprints, and '{task}' has none. "
+            "Train it with --fingerprints true, or choose another --task.",
+        )
+        bounded = _bounded(definition)
+        return [*(f"{label}:{end}" for label in bounded for end in ("low", "high")), "similarity", "in_domain"]
+
+    def domain(self, task: str, batch: Any, outputs: Tensor) -> list[dict[str, Any]]:
+        kernel: Any = self._kernel(task)
+        definition, bounded = self.definition(task), _bounded(self.definition(task))
+        widths = torch.tensor([bounded.get(label, 0.0) for label in definition.labels])
+        lows, highs = (definition.values(outputs + sign * widths).tolist() for sign in (-1, 1))
+        nearest = kernel.tanimoto(batch.morgan.to(kernel.bits.device)).amax(1).clamp(max=1)
+        rows = zip(lows, highs, nearest.tolist(), (nearest >= kernel.threshold).tolist(), strict=True)
+        places, columns = list(map(definition.labels.index, bounded)), self.domain_columns(task)
+        return [
+            dict(zip(columns, [*(end[place] for place in places for end in (low, high)), *rest], strict=True))
+            for low, high, *rest in rows
+        ]
+
+    def network_outputs(self, task: str, batch: Any) -> Tensor:
         index = self.index(task)
         batch = batch if isinstance(batch, GraphBatch) else GraphBatch.from_pyg(batch)
         batch = batch.to(self.encoder.x_embedding1.weight.device)

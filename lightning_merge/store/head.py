@@ -14,7 +14,7 @@ from torch import Tensor
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.layout import HEAD_FILE, HEADS
 from lightning_merge.checkpoints.side_files import copy_files, has_vocabulary, patch_tokenizer, tokenizer_files
-from lightning_merge.checkpoints.task_record import TASK_FILE, read_task_record
+from lightning_merge.checkpoints.task_record import TASK_FILE, fingerprint_file, read_task_record
 from lightning_merge.checkpoints.tensor_files import Weights
 from lightning_merge.checkpoints.writer import WeightWriter
 from lightning_merge.errors import UserError
@@ -33,7 +33,12 @@ def write_head(folder: Path, task: str, expert: Checkpoint, names: Iterable[str]
     (folder / HEADS / task).mkdir(parents=True, exist_ok=True)
     (folder / HEADS / task / HEAD_FILE).write_bytes(save({name: expert.read(name) for name in names}))
     if expert.task is not None:
-        write_record(folder / HEADS / task / TASK_FILE, expert.task)
+        record = expert.task.copy()
+        if calibration := record.get("calibration"):  # the expert's intervals do not hold for another network
+            record["calibration"] = {**calibration, "half_width": [None] * len(calibration["half_width"])}
+        write_record(folder / HEADS / task / TASK_FILE, record)
+    if (fingerprints := fingerprint_file(expert.task, expert.source.folder)) is not None:
+        copy_files({fingerprints.name: fingerprints}, folder / HEADS / task)
 
 
 class Head:

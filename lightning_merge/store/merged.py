@@ -6,9 +6,10 @@ from pathlib import Path
 import xxhash
 
 from lightning_merge.checkpoints.checkpoint import Checkpoint
-from lightning_merge.checkpoints.layout import MERGE_FILE
+from lightning_merge.checkpoints.layout import HEADS, MERGE_FILE
 from lightning_merge.checkpoints.opening import open_checkpoint
 from lightning_merge.checkpoints.source import Source, find_folder_with, find_source
+from lightning_merge.checkpoints.task_record import FINGERPRINT_FILE
 from lightning_merge.checkpoints.tensor_files import ADAPTER_NAMES
 from lightning_merge.errors import require, unknown
 from lightning_merge.ownership import is_scores_file
@@ -18,6 +19,7 @@ from lightning_merge.store.head import Head, TransformerHead
 from lightning_merge.store.model_card import model_card
 from lightning_merge.store.record import InputRecord, MergeRecord, read_merge_record
 
+_WITH_FINGERPRINTS = ", with the fingerprints of its training molecules"
 _HEAD_CLASSES = {"text": TransformerHead, "molecule": Head}  # by modality
 
 
@@ -31,6 +33,8 @@ def find_merged(reference: str | Path) -> Path | None:
 
 
 def write_description(folder: Path, record: MergeRecord) -> None:
+    if any(folder.glob(f"{HEADS}/*/{FINGERPRINT_FILE}")) and not record["stores"].endswith(_WITH_FINGERPRINTS):
+        record = {**record, "stores": record["stores"] + _WITH_FINGERPRINTS}
     write_record(folder / MERGE_FILE, record)
     (folder / "README.md").write_text(model_card(record), encoding="utf-8")
 

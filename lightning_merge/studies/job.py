@@ -10,6 +10,7 @@ import torch
 from safetensors import safe_open
 
 from lightning_merge.checkpoints.layout import HEADS, RESIDUALS
+from lightning_merge.checkpoints.task_record import FINGERPRINT_FILE
 from lightning_merge.reporting import is_first_process
 from lightning_merge.storage import read_json, write_record
 from lightning_merge.store.record import read_merge_record
@@ -53,7 +54,11 @@ def _describe(model: Path) -> dict[str, Any]:
 
 
 def _values_in(path: Path) -> int:
-    """Counts a file's floating-point values. A bit mask counts only toward the model's bytes."""
+    """Counts a file's floating-point values, and every value of its fingerprints. A bit mask counts only toward the bytes."""
     with safe_open(path, "pt") as tensors:
         slices = map(tensors.get_slice, tensors.keys())
-        return sum(torch.Size(each.get_shape()).numel() for each in slices if "F" in each.get_dtype())
+        return sum(
+            torch.Size(each.get_shape()).numel()
+            for each in slices
+            if "F" in each.get_dtype() or path.name == FINGERPRINT_FILE
+        )

@@ -40,7 +40,17 @@ from lightning_merge.training.launch import build_trainer
 
 _SET_BY_STUDY = {
     *("base", "experts", "model", "out", "json", "split", "data"),
-    *("overwrite", "dry_run", "trust_remote_code", "unlabelled", "disagreements", "fail_under", "drop", "remerge"),
+    *(
+        "overwrite",
+        "dry_run",
+        "trust_remote_code",
+        "unlabelled",
+        "disagreements",
+        "fail_under",
+        "drop",
+        "remerge",
+        "plots",
+    ),
 }
 _WITHOUT_EFFECT = {"checkpoint_every", "max_shard_size", "align"}
 _DESCRIPTIONS = ("config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json")

@@ -107,8 +107,8 @@ def is_yes_or_no(cell: str) -> bool:
     return class_key(cell) in _YES_NO
 
 
-def parse_binary(table: Table, column: str, cells: Cells) -> list[float]:
-    words = _YES_NO | ({"-1": 0.0} if is_signed(cells) else {})
+def parse_binary(table: Table, column: str, cells: Cells, signed: bool = False) -> list[float]:
+    words = _YES_NO | ({"-1": 0.0} if signed or is_signed(cells) else {})
     meanings = {cell: words.get(class_key(cell)) for cell in {cell for _, cell in cells}}
     for line, cell in cells:
         if meanings[cell] is None and cell and not (is_missing(cell) or is_unlabelled(cell)):

@@ -1,19 +1,26 @@
-"""CSV files that open safely in a spreadsheet."""
+"""CSV files that open safely in a spreadsheet, and SD files."""
 
 import csv
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import repeat
 from pathlib import Path
+from typing import Any
 
 from lightning_merge.storage import staged_file
 from lightning_merge.tables.labels import is_number
+from lightning_merge.tables.table import Table
+
+
+def _plain(cell: object) -> str:
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    return "" if cell is None else f"{cell:.7g}" if isinstance(cell, float) else str(cell)
 
 
 def as_text(cell: object) -> str:
     """A spreadsheet would run a cell that starts with =, +, - or @. An apostrophe keeps it text."""
-    if isinstance(cell, float):
-        return f"{cell:.7g}"
-    text = "" if cell is None else str(cell)
+    text = _plain(cell)
     risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
     return f"'{text}" if risky and not is_number(text) else text
 
@@ -26,3 +33,38 @@ def csv_writer(path: Path) -> Iterator[Callable[[Iterable[object]], None]]:
     ):
         writer = csv.writer(handle)
         yield lambda cells: writer.writerow(map(as_text, cells))
+
+
+@contextmanager
+def sdf_writer(path: Path, source: Table, smiles_column: int) -> Iterator[Callable[[Iterable[object]], None]]:
+    """Takes a header, and then the cells of each of `source`'s rows, which become properties. An SD file keeps its coordinates."""
+    from rdkit import Chem, rdBase
+
+    with ExitStack() as files, rdBase.BlockLogs():
+        staged, header = files.enter_context(staged_file(path)), list[str]()
+        writer = files.enter_context(Chem.SDWriter(str(staged)))
+        is_sdf = source.format == ".sdf"
+        originals: Any = (
+            Chem.ForwardSDMolSupplier(files.enter_context(source.open("rb")), removeHs=False)
+            if is_sdf
+            else repeat(None)
+        )
+
+        def write(cells: Iterable[object]) -> None:
+            # A blank line or $$$$ would end the property or the record.
+            texts = [
+                " ".join(_plain(cell).encode(errors="backslashreplace").decode().split()).replace("$$$$", "$ $ $ $")
+                for cell in cells
+            ]
+            if not header:
+                return header.extend(texts)
+            molecule = (
+                next(originals) or (None if texts[-1] else Chem.MolFromSmiles(texts[smiles_column])) or Chem.Mol()
+            )
+            for name, text in zip(header, texts, strict=True):
+                molecule.SetProp(name, text)
+                if name.casefold() == "name" and not is_sdf:
+                    molecule.SetProp("_Name", text)
+            writer.write(molecule)
+
+        yield write

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,18 @@ from lightning_merge.tasks.rows import Rows, Split
 from lightning_merge.tasks.task import Score, Task
 
 BUILT_IN: dict[str, BuiltIn] = {**GLUE, **MOLECULENET, **OGB}
-TABLE_OPTIONS = ("train", "validation", "test", "inputs", "labels", "objective")  # what find_task takes of finetune's
+TABLE_OPTIONS = (
+    "train",
+    "validation",
+    "test",
+    "inputs",
+    "labels",
+    "objective",
+    "log",
+    "split_by",
+    "standardise",
+    "fold",
+)  # what find_task takes of finetune's
 
 
 def data_root(data: str | None) -> Path | None:
@@ -54,11 +66,13 @@ def find_task(
     inputs: Sequence[str] | None = None,
     labels: Sequence[str] | None = None,
     objective: str | None = None,
+    **options: Any,
 ) -> Task:
     """The user's own task if there is a `train` table, or else a built-in one. The arguments are finetune's."""
     files = {split: path for split, path in {"train": train, "selection": validation, "test": test}.items() if path}
+    options = {key: value for key, value in options.items() if value is not None}
     if train:
-        return define_task(name, modality, files, inputs or modality.default_inputs, labels or (), objective)
+        return define_task(name, modality, files, inputs or modality.default_inputs, labels or (), objective, options)
     require(
         not (files or inputs or labels or objective),
         "--validation, --test, --inputs, --labels and --objective need --train.",
@@ -70,7 +84,7 @@ def find_task(
         known.modality is modality,
         f"{known.name} is a {known.modality.name} task, and --base is a {modality.name} model.",
     )
-    return known.task(root)
+    return known.task(root).with_options(None, options)
 
 
 def load_splits(task: Task, root: Path | None, splits: Sequence[Split]) -> dict[Split, Rows]:

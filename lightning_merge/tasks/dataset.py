@@ -49,7 +49,7 @@ class Dataset:
         return self.read(task, self.file(task, "train", root))
 
     def split_training_file(self, task: Task, root: Path | None) -> dict[Split, Rows]:
-        return task.modality.split(self.training_rows(task, root), self.held_out(task), task.name)
+        return task.split(self.training_rows(task, root), self.held_out(task))
 
     def score(self, task: Task, outputs: Tensor, targets: Tensor) -> Score:
         return task.score(outputs, targets)

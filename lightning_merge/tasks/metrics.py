@@ -1,5 +1,6 @@
 """Metrics of all of a split's predictions at once. torchmetrics takes seconds to import, so each imports it when called."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
 from typing import Any
@@ -75,6 +76,14 @@ def pr_auc(outputs: Tensor, targets: Tensor) -> Tensor:
     from torchmetrics.functional.classification import binary_average_precision
 
     return binary_average_precision(_ranks(outputs), targets.long())
+
+
+def enrichment(outputs: Tensor, targets: Tensor, share: float) -> Tensor:
+    """How many times as rich in actives the best-ranked `share` of the rows is as all of them. Tied rows share their places."""
+    top = math.ceil(round(share * len(outputs), 6))
+    last = outputs.topk(top).values[-1]
+    found = targets[outputs > last].sum() + (top - (outputs > last).sum()) * targets[outputs == last].mean()
+    return found / top / targets.mean()
 
 
 def _ranks(outputs: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Defines a task from a user's own tables."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from lightning_merge.checkpoints.task_record import TableRecord
 from lightning_merge.errors import require
@@ -21,6 +22,7 @@ def define_task(
     inputs: Sequence[str],
     labels: Sequence[str],
     objective: str | None,
+    options: Mapping[str, Any] | None = None,
 ) -> Task:
     """`files` has a table for train, and perhaps for selection and test."""
     modality.check_columns(inputs, labels)
@@ -36,9 +38,13 @@ def define_task(
         kind = task_kind(modality.choose_objective(objective, numbers, len(labels)))
     require(modality.has_tokens or not kind.per_token, f"--objective {objective} is for text.")
     require(len(inputs) in kind(name, modality).widths, f"--objective {objective} cannot take {len(inputs)} --inputs.")
-    if objective is None:
+    if objective is None and modality.has_tokens:
         note(f"Reading the labels with --objective {kind.objective}. Give another to change that.")
     records = {
         split: TableRecord(path=str(each.path.resolve()), sha256=file_hash(each.path)) for split, each in tables.items()
     }
-    return kind(name, modality, tuple(inputs), tuple(labels), files=records).defined_by(table, columns)
+    return (
+        kind(name, modality, tuple(inputs), tuple(labels), files=records)
+        .with_options(objective, options or {})
+        .defined_by(table, columns)
+    )

@@ -3,7 +3,7 @@
 import json
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, ClassVar, NamedTuple, Self, cast
@@ -11,14 +11,15 @@ from typing import Any, ClassVar, NamedTuple, Self, cast
 import torch
 from torch import Tensor
 
-from lightning_merge.checkpoints.task_record import TableRecord, TaskRecord
-from lightning_merge.errors import require
+from lightning_merge.checkpoints.task_record import CalibrationRecord, TableRecord, TaskRecord
+from lightning_merge.errors import UserError, require
 from lightning_merge.tables.columns import Inputs, read_columns
 from lightning_merge.tables.labels import Cells
 from lightning_merge.tables.table import Table
 from lightning_merge.tasks.kind import Kind
+from lightning_merge.tasks.label_measures import LabelColumn
 from lightning_merge.tasks.metrics import Metric
-from lightning_merge.tasks.rows import Rows
+from lightning_merge.tasks.rows import Rows, Split
 
 KINDS: dict[str, type["Task"]] = {}  # by objective
 
@@ -43,6 +44,9 @@ class Task(Kind):
     # A head for numbers is trained to predict (value − mean) / spread, for each label.
     mean: tuple[float, ...] = ()
     spread: tuple[float, ...] = ()
+    # For molecules: the form that they are put into, and how the network's outputs become the task's.
+    form: str = "as written"
+    calibration: CalibrationRecord | None = None
 
     metrics: ClassVar[dict[str, Metric]]
     problem_type: ClassVar[str | None] = "regression"  # what transformers' config calls it
@@ -67,6 +71,11 @@ class Task(Kind):
     @abstractmethod
     def label_losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each target, (rows, labels)."""
+
+    def unscaled(self, outputs: Tensor) -> Tensor:
+        """Undoes `mean` and `spread`."""
+        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))  # float16 ends at 65,504
+        return outputs * outputs.new_tensor(self.spread or 1.0) + outputs.new_tensor(self.mean or 0.0)
 
     def values(self, outputs: Tensor) -> Tensor:
         """What the head's outputs mean: probabilities, or numbers in the labels' units."""
@@ -106,6 +115,19 @@ class Task(Kind):
             f"'{self.name}' has {self.outputs} outputs. Give --classes a different name for each.",
         )
         return replace(self, classes=tuple(names)) if self.classes else replace(self, labels=tuple(names))
+
+    def with_options(self, objective: str | None, options: Mapping[str, Any]) -> Self:
+        """The task with finetune's options for its table. Unless a kind says otherwise, it takes none."""
+        for option in options:
+            raise UserError(f"--{option} is for your own table of molecules. Leave it out.")
+        return self
+
+    def split(self, rows: Rows, held_out: Sequence[Split]) -> dict[Split, Rows]:
+        """Divides its training file."""
+        return self.modality.split(rows, held_out, self.name)
+
+    def check_split(self, what: str, rows: Rows, training: Rows) -> None:
+        """Says what would make the scores on these rows misleading."""
 
     def defined_by(self, table: Table, columns: Sequence[Cells]) -> Self:
         """The task with what it takes from the label columns of its training table, such as its classes."""
@@ -150,6 +172,10 @@ class Task(Kind):
     def measures(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
         """The other figures that evaluate reports, by name. `classes` holds those of each class or label."""
         return {}
+
+    def by_label(self, outputs: Tensor, targets: Tensor) -> list[LabelColumn]:
+        """For plots, calibration and baselines. Empty unless each output stands for a yes or no, or for a number."""
+        return []
 
     def differs(self, outputs: Tensor, experts: Tensor, inputs: Sequence[Inputs]) -> Tensor:
         """For each row, whether two models answer differently."""
@@ -202,4 +228,8 @@ class Task(Kind):
 
     def to_record(self) -> TaskRecord:
         record = {**vars(self), "modality": self.modality.name, "objective": self.objective}
+        if (
+            self.form == Task.form and self.calibration is None
+        ):  # so that a run from before these fields can be continued
+            del record["form"], record["calibration"]
         return cast(TaskRecord, {key: list(each) if isinstance(each, tuple) else each for key, each in record.items()})

@@ -22,6 +22,7 @@ from lightning_merge.tasks.kinds.binary import Binary
 from lightning_merge.tasks.molecules import examples as molecules
 from lightning_merge.tasks.molecules.featurise import featurise
 from lightning_merge.tasks.molecules.modality import MOLECULES
+from lightning_merge.tasks.molecules.splits import scaffold_split
 from lightning_merge.tasks.own_tasks import define_task
 from lightning_merge.tasks.public import moleculenet as datasets
 from tests import tiny
@@ -66,8 +67,8 @@ def test_parallel_and_cached_features_equal_plain_ones(monkeypatch):
 
 def test_the_scaffold_split():
     smiles = ["C1CC1", *["c1ccccc1" + "C" * n for n in range(7)], "bad", "C1CCC1", "C1CCCC1"]
-    assert molecules.scaffold_split(smiles, [0.8, 0.1, 0.1]) == [[1, 2, 3, 4, 5, 6, 7, 10], [9], [0]]
-    parts = molecules.scaffold_split(SMILES, [0.8, 0.1, 0.1])
+    assert scaffold_split(smiles, [0.8, 0.1, 0.1]) == [[1, 2, 3, 4, 5, 6, 7, 10], [9], [0]]
+    parts = scaffold_split(SMILES, [0.8, 0.1, 0.1])
     scaffolds = [{MurckoScaffoldSmiles(SMILES[index]) for index in part} for part in parts]
     assert sum(map(len, scaffolds)) == len(set.union(*scaffolds))
 

@@ -121,8 +121,16 @@ def test_adding_a_task_retrains_nothing(gnn, gmerged):
     tiny.assert_same_weights("two", "three")
     torch.testing.assert_close(adapter("two", "nitro"), adapter("three", "nitro"), rtol=0, atol=0)
     assert evaluate("three")["tasks"]["carbon"]["normalized"] > 80
-    with pytest.raises(UserError, match="already has a task"):
-        gmerge(first_two, "again", model="two")
+
+
+def test_dropping_or_replacing_a_task_equals_a_fresh_gmerge(gnn):
+    chloro, _, carbon = gnn["experts"].values()
+    settings = {"steps": 4, "rank": 3, "seed": 2, "router": {"top_k": 1}}
+    gmerge(**gnn, out="old", **settings)
+    gmerge({"nitro": carbon}, "new", model="old", drop=["carbon"])
+    gmerge({"chloro": chloro, "nitro": carbon}, "fresh", gnn["base"], **settings)
+    tiny.assert_same_weights("new", "fresh")
+    assert load("new").predict_all(AWKWARD) == load("fresh").predict_all(AWKWARD)
 
 
 def test_gmerge_reads_no_labels_and_continues_after_an_interruption(gnn):

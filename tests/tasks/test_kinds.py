@@ -14,7 +14,7 @@ from tests import tiny
 
 LABELS = [0, 1, 1, 0, "", 1, 0, 0]  # every kind that labels a whole input can read these
 HEADED = {name: kind for name, kind in KINDS.items() if kind.head}
-TRAINABLE = [name for name, kind in HEADED.items() if not kind.per_token]
+TRAINABLE = [name for name, kind in HEADED.items() if not kind.per_token and name != "assays"]  # see test_assays.py
 
 
 @pytest.fixture(params=TRAINABLE)

@@ -12,13 +12,11 @@ from lightning_merge.tables.columns import Inputs
 from lightning_merge.tables.labels import Cells, parse_binary, warn_of_minus_ones
 from lightning_merge.tables.table import Table
 from lightning_merge.tasks.kind import label_names
-from lightning_merge.tasks.label_measures import Measures, measure_label, with_means
+from lightning_merge.tasks.label_measures import LabelColumn, label_measures
 from lightning_merge.tasks.label_sets import are_lists, find_listed_classes, holds_label_sets, parse_label_sets
-from lightning_merge.tasks.metrics import Metric, class_measures, pr_auc, precision_recall_f1, roc_auc, same_answers
+from lightning_merge.tasks.metrics import Metric, class_measures, precision_recall_f1, roc_auc, same_answers
 from lightning_merge.tasks.modality import Modality
 from lightning_merge.tasks.task import Task
-
-MEASURES: Measures = {"roc_auc": (roc_auc, 100), "pr_auc": (pr_auc, 100)}
 
 
 class Binary(Task):
@@ -74,13 +72,14 @@ class Binary(Task):
         yes, truth = (outputs > 0) & ~targets.isnan(), targets == 1
         counts = torch.stack([(yes & truth).sum(0), yes.sum(0), truth.sum(0)], dim=1)
         decided = class_measures(self.output_names, counts)
-        by_label = {
-            label: measure_label(MEASURES, values, own)
-            for label, values, own in zip(self.output_names, outputs.T, targets.T, strict=True)
-        }
-        classes = {label: by_label[label] | own for label, own in decided["classes"].items()}
-        micro = precision_recall_f1(*counts.sum(0).tolist())["f1"]
-        return with_means(by_label) | decided | {"micro_f1": micro, "classes": classes}
+        ranked = label_measures(self.by_label(outputs, targets))
+        classes = {label: ranked.get("classes", {}).get(label, {}) | own for label, own in decided["classes"].items()}
+        return ranked | decided | {"micro_f1": precision_recall_f1(*counts.sum(0).tolist())["f1"], "classes": classes}
+
+    def by_label(self, outputs: Tensor, targets: Tensor) -> list[LabelColumn]:
+        return [
+            LabelColumn(name, True, *own) for name, *own in zip(self.output_names, outputs.T, targets.T, strict=True)
+        ]
 
     def differs(self, outputs: Tensor, experts: Tensor, inputs: Sequence[Inputs]) -> Tensor:
         return ((outputs > 0) != (experts > 0)).any(1)

@@ -10,19 +10,10 @@ from lightning_merge.tables.labels import Cells, parse_numbers
 from lightning_merge.tables.table import Table
 from lightning_merge.tasks.best_guess import best_guess
 from lightning_merge.tasks.kind import label_names
-from lightning_merge.tasks.label_measures import Measures, label_measures
-from lightning_merge.tasks.metrics import Metric, mae, pearson, pearson_spearman, r2, rmse, spearman
+from lightning_merge.tasks.label_measures import LabelColumn, label_measures
+from lightning_merge.tasks.metrics import Metric, pearson_spearman
 from lightning_merge.tasks.modality import Modality
 from lightning_merge.tasks.task import Task
-
-# Each with its unit: percent, or that of the labels.
-MEASURES: Measures = {
-    "pearson": (pearson, 100),
-    "spearman": (spearman, 100),
-    "rmse": (rmse, 1),
-    "mae": (mae, 1),
-    "r2": (r2, 1),
-}
 
 _LABEL_NOISE = 0.6  # around an expert that correlates 0.86 with its labels, in standard deviations of its answers
 
@@ -53,12 +44,17 @@ class Number(Task):
         return ((self.values(outputs) - targets) / targets.new_tensor(self.spread or 1.0)).square()
 
     def measures(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
-        return label_measures(self, MEASURES, outputs, targets)
+        return label_measures(self.by_label(outputs, targets))
+
+    def by_label(self, outputs: Tensor, targets: Tensor) -> list[LabelColumn]:
+        return [
+            LabelColumn(name, False, *own)
+            for name, *own in zip(self.labels, self.values(outputs).T, targets.T, strict=True)
+        ]
 
     def plausible_targets(self, outputs: Tensor, experts: Tensor, generator: torch.Generator) -> Tensor:
         noise = torch.randn(experts.shape, generator=generator) * experts.std(0, correction=0) * _LABEL_NOISE
         return self.values(best_guess(outputs, experts, generator) + noise)
 
     def values(self, outputs: Tensor) -> Tensor:
-        outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))  # float16 ends at 65,504
-        return outputs * outputs.new_tensor(self.spread or 1.0) + outputs.new_tensor(self.mean or 0.0)
+        return self.unscaled(outputs)

@@ -9,6 +9,9 @@ import xxhash
 from rdkit import Chem, rdBase
 from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
 
+from lightning_merge.tasks.molecules.fingerprints import fingerprint
+from lightning_merge.tasks.molecules.structures import AS_WRITTEN, standardise
+
 VERSION = 1
 MAX_ATOMS = 2000
 WILDCARD_ATOM = 118  # the row after the elements, which pre-training never used
@@ -22,7 +25,7 @@ _BOND = {Chem.BondType.DOUBLE: 1, Chem.BondType.TRIPLE: 2, Chem.BondType.AROMATI
 _DIRECTION = {Chem.BondDir.ENDUPRIGHT: 1, Chem.BondDir.ENDDOWNRIGHT: 2}
 
 
-def _parse(smiles: str) -> tuple[Any, int]:
+def parse(smiles: str, form: str = AS_WRITTEN) -> tuple[Any, int]:
     smiles = smiles.strip()
     if not smiles:
         return None, 1
@@ -34,17 +37,22 @@ def _parse(smiles: str) -> tuple[Any, int]:
     molecule = (
         Chem.MolFromSmiles(smiles, options) if smiles.isascii() else None
     )  # RDKit drops what follows such a character
+    if molecule is not None and form != AS_WRITTEN:
+        for atom in molecule.GetAtoms() if ":" in smiles else ():
+            atom.SetAtomMapNum(0)  # it would take part in the canonical order
+        molecule = standardise(molecule, form)
     return (molecule, 0) if molecule is not None and molecule.GetNumAtoms() else (None, 2)
 
 
-def featurise(batch: Sequence[str]) -> dict[str, np.ndarray]:
+def featurise(batch: Sequence[str], form: str = AS_WRITTEN, fingerprints: bool = False) -> dict[str, np.ndarray]:
     """`atoms` is (element, chirality) and `bonds` is (atom, atom, type, direction), molecule after molecule."""
     atoms: list[tuple[int, int]] = []
     bonds: list[tuple[int, int, int, int]] = []
     counts = np.zeros((len(batch), 3), dtype=np.int32)  # atoms, bonds, error
     with rdBase.BlockLogs():
-        for index, smiles in enumerate(batch):
-            molecule, counts[index, 2] = _parse(smiles)
+        parsed = [parse(smiles, form) for smiles in batch]
+        for index, (molecule, error) in enumerate(parsed):
+            counts[index, 2] = error
             if molecule is None:
                 continue
             counts[index, :2] = molecule.GetNumAtoms(), molecule.GetNumBonds()
@@ -53,19 +61,20 @@ def featurise(batch: Sequence[str]) -> dict[str, np.ndarray]:
             for bond in map(molecule.GetBondWithIdx, range(molecule.GetNumBonds())):
                 kind, direction = _BOND.get(bond.GetBondType(), 0), _DIRECTION.get(bond.GetBondDir(), 0)
                 bonds.append((bond.GetBeginAtomIdx(), bond.GetEndAtomIdx(), kind, direction))
-    return {
+    arrays: dict[str, np.ndarray] = {
         "atoms": np.array(atoms, dtype=np.uint8).reshape(-1, 2),
         "bonds": np.array(bonds, dtype=np.int16).reshape(-1, 4),
         "counts": counts,
     }
+    return arrays | (fingerprint([molecule for molecule, _ in parsed]) if fingerprints else {})
 
 
-def identify(batch: Sequence[str]) -> dict[str, np.ndarray]:
+def identify(batch: Sequence[str], form: str = AS_WRITTEN) -> dict[str, np.ndarray]:
     """Hashes of each molecule's Bemis–Murcko scaffold, with chirality, and of its canonical SMILES. 0 if unreadable."""
     hashes = np.zeros((len(batch), 2), dtype=np.uint64)
     with rdBase.BlockLogs():
         for index, smiles in enumerate(batch):
-            molecule, _ = _parse(smiles)
+            molecule, _ = parse(smiles, form)
             if molecule is not None:
                 texts = MurckoScaffoldSmiles(mol=molecule, includeChirality=True), Chem.MolToSmiles(molecule)
                 hashes[index] = [xxhash.xxh3_64_intdigest(text.encode()) for text in texts]

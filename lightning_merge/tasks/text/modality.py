@@ -29,6 +29,7 @@ class TextModality(Modality):
 
     def choose_objective(self, asked: str | None, numbers: set[str], columns: int) -> str:
         measured = any(not number_in(key).is_integer() for key in numbers) or len(numbers) > _MOST_WHOLE_NUMBER_CLASSES
+        require(asked != "assays", "--objective assays is for molecules.")
         if columns > 1:
             require(asked in (None, "binary", "number"), f"--objective {asked} takes one label column, not {columns}.")
             return asked or ("binary" if numbers <= {"0", "1", "-1"} else "number")
