@@ -52,7 +52,14 @@ def spellings(smiles, count=12):
             "C[C@H](N)[C@@H](O)/C=C/c1ccccc1",
             ["C[C@H]([NH3+])[C@@H](O)/C=C/c1ccccc1.[Cl-]", "O.Cl.C[C@H](N)[C@@H](O)/C=C/c1ccccc1"],
         ),
-        ("C[C@H](N)CC", ["C[C@H](N)CC.Cc1ccc(cc1)S(=O)(=O)O", "[CH3:4][C@H](N)[CH2:1]C"]),
+        (
+            "C[C@H](N)CC",
+            [
+                "C[C@H](N)CC.Cc1ccc(cc1)S(=O)(=O)O",
+                "C[C@H]([NH3+])CC.[O-]C(=O)CC(O)(CC(=O)O)C(=O)O",
+                "[CH3:4][C@H](N)[CH2:1]C",
+            ],
+        ),
         ("CC(=O)Oc1ccccc1C(=O)O", ["CC(=O)Oc1ccccc1C(=O)[O-].[Na+]", "CC(=O)Oc1ccccc1C(=O)O[Na]"]),
         ("CS(=O)c1ccccc1", ["C[S+]([O-])c1ccccc1"]),
     ],

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from lightning_merge import UserError
-from lightning_merge.tasks.registry import MODALITIES, task_kind
+from lightning_merge.tasks.own_tasks import define_task
+from lightning_merge.tasks.registry import MODALITIES
 from lightning_merge.tasks.rows import Rows
 from tests import tiny
 from tests.molecules.conftest import SMILES
@@ -51,8 +52,11 @@ def test_splits_cover_every_row_and_keep_repeats_together(modality, inputs, held
 
 
 def test_it_chooses_a_kind_that_can_be_trained(modality):
-    assert task_kind(modality.choose_objective(None, {"0", "1"}, 1)).objective != "number"
-    assert task_kind(modality.choose_objective(None, {"0", "1.5"}, 1)).objective == "number"
-    assert modality.choose_objective("number", {"0", "1"}, 1) == "number"
+    def is_binary(label, objective=None):
+        file = tiny.write_csv("t.csv", ["x", "y"], [("C", 0), ("CC", label)])
+        task = define_task("t", modality, {"train": file}, ["x"], ["y"], objective)
+        return task.entropy(torch.zeros(1, task.outputs)) is not None
+
+    assert is_binary(1) and not is_binary(1.5) and not is_binary(1, "number")
     with pytest.raises(UserError, match="--labels"):
         modality.check_columns(["a"], [])

@@ -11,12 +11,23 @@ AS_WRITTEN, CANONICAL, PARENT = "as written", "canonical", "parent"
 
 # What RDKit's standardisation can change: a charge, a less common element such as a metal, or a sulfoxide.
 _MAY_CHANGE = Chem.MolFromSmarts("[!+0,!#1&!#6&!#7&!#8&!#9&!#16&!#17&!#35&!#53,$([SX3]=O),$([S;X3,X4]=N)]")
+_LARGE_COUNTER_IONS = {
+    "besylate": "OS(=O)(=O)c1ccccc1",
+    "citrate": "OC(=O)CC(O)(CC(=O)O)C(=O)O",
+    "gluconate": "OCC(O)C(O)C(O)C(O)C(=O)O",
+    "meglumine": "CNCC(O)C(O)C(O)C(O)CO",
+    "napsylate": "OS(=O)(=O)c1ccc2ccccc2c1",
+    "pamoate": "OC(=O)c1cc2ccccc2c(Cc2c(O)c(C(=O)O)cc3ccccc23)c1O",
+    "succinate": "OC(=O)CCC(=O)O",
+}
 
 
 @cache
 def _removers() -> tuple[Any, Any]:
-    """RDKit has two lists of salts and solvents, and each lacks some of the other's."""
-    return rdMolStandardize.FragmentRemover(), SaltRemover()
+    """RDKit has two lists of salts and solvents. Each lacks some of the other's, and both lack some large counter-ions."""
+    salts = SaltRemover()
+    salts.salts += map(Chem.MolFromSmarts, _LARGE_COUNTER_IONS.values())
+    return rdMolStandardize.FragmentRemover(), salts
 
 
 def _parent(molecule: Any) -> Any:
