@@ -36,6 +36,8 @@ _TEXT_OPTIONS = {
         "log",
         "split_by",
         "plots",
+        "recipe",
+        "base_model",
     ),
 }
 _NAMED_ENTRIES = {"experts", "files", "tasks", "classes", "rows", "sections"}  # their keys are the user's names

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from lightning_merge.errors import require
 
-_MODULES = {"excel": ("openpyxl",), "onnx": ("onnx", "onnxscript", "onnxruntime")}
+_MODULES = {"excel": ("openpyxl",), "lora": ("peft",), "onnx": ("onnx", "onnxscript", "onnxruntime")}
 
 
 def require_extra(extra: str, purpose: str) -> None:

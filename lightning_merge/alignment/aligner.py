@@ -5,23 +5,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.tensorboard import SummaryWriter
 
 from lightning_merge.alignment.distil import DistilModule
 from lightning_merge.alignment.head_input import HeadInput
 from lightning_merge.alignment.memory import must_be_lean
 from lightning_merge.alignment.probes import LONGEST_PROBE, ProbeMaker, Probes
+from lightning_merge.alignment.report import write_aligned
 from lightning_merge.alignment.targets import ExpertTargets, with_held_out
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.errors import require
 from lightning_merge.outputs import OutputFolder
-from lightning_merge.reporting import note, print_table, progress
+from lightning_merge.reporting import note, progress
 from lightning_merge.serving.opening import serve_expert
 from lightning_merge.serving.text import TextModel
 from lightning_merge.specs import Role
-from lightning_merge.store.merged import MergedFolder, write_description
-from lightning_merge.store.record import MergeRecord
-from lightning_merge.store.rewriting import copy_with
+from lightning_merge.store.merged import MergedFolder
 from lightning_merge.tasks.registry import MODALITIES
 from lightning_merge.tasks.rows import Rows
 from lightning_merge.tasks.text.tokens import Tokens
@@ -159,26 +157,5 @@ class Aligner:
                 "ridge": own_ridge,
             }
         heads = {task: self.model.head(task) for task in self.targets}
-        copy_with(self.merged, folder, {name: backbone[name] for name in self.linear_names}, heads)
-        record: MergeRecord = {**self.merged.record, "alignment": {**facts, "ridge": ridge, "agreement": agreement}}
-        # The merge's interference does not describe the new weights.
-        record["diagnostics"] = {**record["diagnostics"], "interference": {}, "interference_by_matrix": {}}
-        if "texts" in facts["inputs"].values() and record["needs"] == "no data":
-            record["needs"] = "unlabelled data"
-        write_description(folder, record)
-        _report(folder, agreement, inputs)
-
-
-def _report(folder: Path, agreement: Mapping[str, Mapping[str, float]], inputs: Mapping[str, str]) -> None:
-    with SummaryWriter(str(folder / "logs")) as board:
-        for task, each in agreement.items():
-            for step, stage in enumerate(("before", "after")):
-                board.add_scalar(f"agreement/{task}", each[stage], step)
-    print_table(
-        "Agreement with each expert on held-out inputs, in percent",
-        ["task", "inputs", "held out", "before", "after"],
-        [
-            (task, inputs[task], each["held_out"], f"{each['before']:.1f}", f"{each['after']:.1f}")
-            for task, each in agreement.items()
-        ],
-    )
+        weights = {name: backbone[name] for name in self.linear_names}
+        write_aligned(self.merged, folder, weights, heads, {**facts, "ridge": ridge}, "agreement", agreement, inputs)

@@ -38,7 +38,8 @@ class FirstStage:
         obstacle = obstacle_to_aligning(plan, method)
         require(obstacle is None, f"--align cannot be used here. {obstacle}")
         specs = plan.layout.shared.values()
-        must_be_lean(options["max_memory"], specs, len(plan.experts), defaults.ALIGNING_BATCH, LONGEST_PROBE)
+        if not plan.layout.is_generative:
+            must_be_lean(options["max_memory"], specs, len(plan.experts), defaults.ALIGNING_BATCH, LONGEST_PROBE)
         given = named_files(files, list(plan.experts))
         OutputFolder(
             out, OutputKind.MERGED, self._overwrite, [*files_of([plan.base, *plan.experts.values()]), *given.values()]

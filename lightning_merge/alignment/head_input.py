@@ -38,7 +38,7 @@ class HeadInput(NamedTuple):
         """The first linear layer to run that belongs to this task alone."""
         network, kind = model[task], model.definitions.get(task)
         is_standard = kind is not None and type(network) is class_for(f"AutoModelFor{kind.head}", network.config)
-        if kind is None or not is_standard or network.config.is_encoder_decoder:
+        if kind is None or kind.generates or not is_standard or network.config.is_encoder_decoder:
             raise UserError(
                 f"align cannot fit '{task}', a {type(network).__name__}. It fits classifiers and regressors of sequences or tokens, "
                 "and question answering, on encoders and decoders. Merge without that expert."

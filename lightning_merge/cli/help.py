@@ -80,7 +80,7 @@ def overview() -> str:
 
 def parser_for(function: Callable[..., Any]) -> _Parser:
     parameters = signature(function).parameters
-    methods = "\n".join(["methods:", *(f"  {name:<17}{entry.summary}" for name, entry in METHODS.items())])
+    methods = "\n".join(["methods:", *(f"  {name:<18}{entry.summary}" for name, entry in METHODS.items())])
     parser = _Parser(
         prog=f"lightning-merge {function.__name__}",
         usage="%(prog)s [--config FILE.yaml] [--print_config] [options]",

@@ -55,7 +55,9 @@ def _gather(function: Callable[..., Any], options: dict[str, list[str]]) -> dict
     groups = open_groups(function)
     config = {name: parameters[name].default for name in groups}
     for name in options.pop("config", []):
-        for key, value in read_config(name).items():
+        content = read_config(name)
+        is_recipe = "recipe" in parameters and not content.keys().isdisjoint(("merge_method", "models", "slices"))
+        for key, value in ({"recipe": name} if is_recipe else content).items():
             if key not in parameters:
                 raise unknown(f"key in {name}:", str(key), parameters)
             if key == "seeds" and type(value) is int:

@@ -45,7 +45,7 @@ def align(
         examples: How many probes, or at most how many texts, each task gets. A fifth of the texts is held out.
         writer: The causal language model that writes the probes, by default distilbert/distilgpt2 from the Hub. With
             'none', probes are random tokens.
-        steps: Distillation steps: by default 150 with texts, and 40 without. 0 only refits the heads.
+        steps: Distillation steps: by default 150 with texts, 40 without, and 24 for language models. 0 only refits the heads.
         lr: Distillation's peak learning rate.
         batch_size: Inputs per task and step on each device.
         logit_weight: The weight of the logits' error in the loss, beside that of the activations that each head reads.
@@ -60,8 +60,9 @@ def align(
         trust_remote_code: Run Python code that the model brings with it.
     """
     from lightning_merge.alignment.aligner import Aligner
+    from lightning_merge.alignment.language import LanguageAligner
     from lightning_merge.checkpoints.checkpoint import files_of
-    from lightning_merge.serving.opening import unlabelled_rows
+    from lightning_merge.serving.opening import StoredModel, unlabelled_rows
     from lightning_merge.store.merged import MergedFolder
     from lightning_merge.tasks.catalog import data_root
 
@@ -71,12 +72,13 @@ def align(
         "--examples must be at least 10, and --steps and --logit_weight at least 0.",
     )
     merged = MergedFolder(model, trust_remote_code)
-    aligner = Aligner(merged)
+    writes_text = all(head and head.generates for head in StoredModel(merged.path, trust_remote_code).heads().values())
+    aligner = LanguageAligner(merged) if writes_text else Aligner(merged)
     given, moved = named_files(files, merged.tasks), named_values(experts, "experts", merged.tasks)
     with_texts = merged.tasks if data or texts else list(given)
     try:
         opened = {task: merged.open_expert(task, moved.get(task), base) for task in merged.tasks}
-        origin = merged.open_base(base) if len(with_texts) < len(merged.tasks) else None
+        origin = merged.open_base(base) if len(with_texts) < len(merged.tasks) and not writes_text else None
     except UserError as error:
         raise UserError(
             f"align needs the merge's inputs: {error} Point to one that moved with --base or --experts NAME=PATH."
@@ -85,7 +87,26 @@ def align(
     folder = OutputFolder(out, OutputKind.MERGED, overwrite, sources)
     root = data_root(data) if data or texts else None
     rows = {task: unlabelled_rows(task, opened[task], given.get(task), root) for task in with_texts}
-    settings = {"steps": steps, "lr": lr, "batch_size": batch_size, "logit_weight": logit_weight, "seed": seed}
-    aligner.run(folder, origin, opened, rows, examples, writer, ridge, max_memory, trainer, **settings)
+    settings = {"steps": steps, "lr": lr, "batch_size": batch_size, "seed": seed}
+    if isinstance(aligner, LanguageAligner):
+        require(
+            writer is ridge is None and logit_weight == 1,
+            "--writer, --ridge and --logit_weight are not for language models.",
+        )
+        aligner.run(folder, opened, rows, examples, trainer, **settings)
+    else:
+        aligner.run(
+            folder,
+            origin,
+            opened,
+            rows,
+            examples,
+            writer,
+            ridge,
+            max_memory,
+            trainer,
+            **settings,
+            logit_weight=logit_weight,
+        )
     note(f"Wrote {out}.")
     return Path(out).expanduser()

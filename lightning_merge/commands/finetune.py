@@ -32,6 +32,7 @@ def finetune(
     lr: float | None = None,
     weight_decay: float | None = None,
     warmup: float | None = None,
+    lora_rank: int | None = None,
     dropout: float | None = None,
     seed: int = 0,
     head_seed: int | None = None,
@@ -51,8 +52,8 @@ def finetune(
         validation: A table on which the best checkpoint is chosen.
         test: A table for evaluate to report on.
         inputs: One or two text columns, a column of words, a question and its passage, or the SMILES column.
-        labels: The label columns.
-        objective: The kind of task: classes, binary (yes or no, for any number of labels), number, tokens or span. By
+        labels: The label columns. With neither these nor --inputs, a language model learns text, prompt and completion, or messages.
+        objective: The kind of task: classes, binary (yes or no, for any number of labels), number, tokens, span or next_token. By
             default, judged from the labels.
         log: Molecules only: label columns to learn as logarithms, such as IC50s. Predictions stay in their units.
         split_by: For your table of molecules: scaffold (the default), random, cluster, or a column of dates, of numbers
@@ -67,6 +68,7 @@ def finetune(
         lr: The learning rate. By default 2e-5 for text and 1e-3 for molecules.
         weight_decay: By default 0.01 for text and 0 for molecules.
         warmup: Text only: the share of steps over which the learning rate rises. By default 0.06.
+        lora_rank: Language models only: train a PEFT LoRA adapter of this rank, by default at a rate of 2e-4.
         dropout: Molecules only: the dropout rate. By default 0.5.
         seed: Seeds the order of rows and dropout. The splits do not depend on it.
         head_seed: Seeds the new head. By default --seed and the task's name: heads that start alike merge badly.
@@ -88,7 +90,13 @@ def finetune(
     options |= {"inputs": inputs, "labels": labels, "objective": objective, "max_train_examples": max_train_examples}
     options |= {"lr": lr, "weight_decay": weight_decay, "warmup": warmup, "dropout": dropout, "max_length": max_length}
     options |= {"batch_size": batch_size, "seed": seed, "head_seed": head_seed}
-    options |= {"log": log, "split_by": split_by, "standardise": standardise, "fingerprints": fingerprints}
+    options |= {
+        "log": log,
+        "split_by": split_by,
+        "standardise": standardise,
+        "fingerprints": fingerprints,
+        "lora_rank": lora_rank,
+    }
     train_expert(task, origin, folder, trainer or {}, checkpoint_every, folds, **options)
     note(f"Wrote {out}. Next: lightning-merge evaluate --model {out}")
     return Path(out).expanduser()

@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_merge import defaults
 from lightning_merge.commands.align import align as align_model
+from lightning_merge.config_files import read_config
 from lightning_merge.errors import UserError, require
 from lightning_merge.methods import DEFAULT_METHOD, MethodChoice, build_method, describe_method
 from lightning_merge.reporting import is_first_process, note
@@ -18,6 +19,7 @@ def merge(
     out: str | None = None,
     method: MethodChoice = DEFAULT_METHOD,
     *,
+    recipe: str | dict[str, Any] | None = None,
     model: str | None = None,
     drop: list[str] | None = None,
     align: bool = False,
@@ -43,11 +45,13 @@ def merge(
         experts: One NAME=PATH or NAME=HUB_ID per expert. Without NAME, its task, folder or repository names it.
         out: The folder to write.
         method: A method's name, {"name": ..., setting: value}, or a MergeMethod.
+        recipe: A mergekit recipe, as a YAML file or a dictionary, in place of --base, --experts and --method. --config takes one too.
         model: An earlier merged model, to merge again with its recorded settings and alignment. --experts then adds or
             replaces tasks, and --base is needed only if the base has moved.
         drop: With --model, the tasks to leave out.
         align: After the merge, fit the model to its experts, which recovers most of what the merge lost. It needs no
-            data, takes minutes, and implies --own_poolers. For text classifiers, regressors, taggers and question answering.
+            data, takes minutes, and implies --own_poolers. For text classifiers, regressors, taggers and question answering,
+            or for language models.
         others: How to merge the tensors that the method does not take, such as embeddings and norms. base keeps the
             base's, mean and sum combine the experts' changes, and rows lets each row follow the experts that changed it.
             By default, the method decides.
@@ -73,21 +77,35 @@ def merge(
     settings: dict[str, Any] = {"others": others, "exclude": exclude or [], "own_poolers": own_poolers, "dtype": dtype}
     method, alignment = build_method(method), {}
     hardware = Hardware(devices, accelerator, num_nodes)  # a mistake there should not wait for the models to download
-    if model is not None:
+    is_default = describe_method(method) == describe_method(build_method(DEFAULT_METHOD))
+    inputs: tuple[Any, Any] = base, experts
+    if recipe is not None:
+        from lightning_merge.recipes.recipe_merge import RecipeMerge
+
         require(
-            not any(settings.values()) and describe_method(method) == describe_method(build_method(DEFAULT_METHOD)),
+            is_default and not (base or experts or model),
+            "A recipe names its own models and method. Leave out those options.",
+        )
+        planned = RecipeMerge(recipe if isinstance(recipe, dict) else read_config(recipe), trust_remote_code)
+        require(
+            not align or planned.has_plain_inputs,
+            "--align needs whole models with their own tokenizers. Merge without it.",
+        )
+        inputs, method = (planned.base, planned.experts), build_method(planned.method)
+        settings |= {"dtype": dtype or planned.dtype, "add_files": planned.write_files}
+    elif model is not None:
+        require(
+            is_default and not any(settings.values()),
             "--model merges with the settings that it recorded. To change them, merge afresh with --base and --experts.",
         )
         revision = _revision(model, base, experts, drop, trust_remote_code)
-        base, experts, settings = revision.base, revision.experts, revision.merge_settings
+        inputs, settings = (revision.base, revision.experts), revision.merge_settings
         method = build_method(settings.pop("method"))
         if "alignment" in revision.record:
-            align, alignment = (
-                True,
-                revision.alignment_settings(list(experts if data else named_files(files, list(experts)))),
-            )
+            tasks = list(revision.experts)
+            align, alignment = True, revision.alignment_settings(tasks if data else list(named_files(files, tasks)))
     require(model or not drop, "--drop needs --model, the merged model to drop the tasks from.")
-    if base is None or experts is None:
+    if None in inputs:
         raise UserError(
             f"merge needs --{'experts' if base else 'base'}, or --model to change an earlier merge. See --help."
         )
@@ -100,23 +118,21 @@ def merge(
         from lightning_merge.alignment.first_stage import FirstStage
 
         options["own_poolers"] = settings["own_poolers"] if alignment else True
-        stage = FirstStage(base, experts, out, method, data, files, **options)
+        stage = FirstStage(*inputs, out, method, data, files, **options)
     if dry_run:
         from lightning_merge.merging.preview import print_plan
 
         if is_first_process():
-            print_plan(
-                hardware, stage.run if stage else MergeRun(base, experts, out, method, first_stage=True, **options)
-            )
+            print_plan(hardware, stage.run if stage else MergeRun(*inputs, out, method, first_stage=True, **options))
     elif stage:
         with stage.merged(hardware) as unaligned:
             align_model(str(unaligned), out, data=data, files=files, trainer=hardware.settings, **shared, **alignment)
     elif needs_data:
         from lightning_merge.trained_merges.run import merge_with_data
 
-        merge_with_data(base, experts, out, method, options, hardware.settings, data, files)
+        merge_with_data(*inputs, out, method, options, hardware.settings, data, files)
     else:
-        hardware.merge(MergeRun(base, experts, out, method, **options))
+        hardware.merge(MergeRun(*inputs, out, method, **options))
     if not (dry_run or align):
         note(f"Wrote {out}.")
     return Path(out).expanduser()

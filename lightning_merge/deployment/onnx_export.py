@@ -34,7 +34,10 @@ class OnnxExport:
         heads = stored.heads()
         if task and task not in heads:
             raise unknown("task", task, heads)
-        self.stored, self.heads = stored, {name: head for name, head in heads.items() if head and task in (None, name)}
+        self.stored, self.heads = (
+            stored,
+            {name: head for name, head in heads.items() if head and not head.generates and task in (None, name)},
+        )
         require(self.heads, f"Task '{task or stored.tasks[0]}' {NO_ANSWERS} Export it with --format transformers.")
         next(iter(self.heads.values())).modality.require_command("export --format onnx", stored.reference)
         require(

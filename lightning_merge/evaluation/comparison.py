@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_merge.evaluation.language import with_base
 from lightning_merge.evaluation.report import normalize
 from lightning_merge.evaluation.sets import EvaluationSet
 from lightning_merge.reporting import note, progress
@@ -55,6 +56,19 @@ class Comparison:
             "score": _or_none(score(task, outputs, targets).value),
             **task.measures(outputs.double(), targets.double()),
         }
+
+    def against_base(self, outputs: Tensor, resamples: int | None) -> dict[str, Any]:
+        """For a loss. The normalized score and its interval become those of the gain over the base."""
+        sides: Any = self.outputs, self.experts, outputs[~outputs[:, 0].isnan()]
+
+        def figures(rows: Tensor) -> dict[str, Any]:
+            return with_base(*(self._score(each, self.rows.targets, rows) for each in sides))
+
+        if resamples != 0:
+            self.ratios = self._resample(
+                resamples or DEFAULT_RESAMPLES, lambda rows, _: figures(rows)["gain_kept"]
+            ).astype(float)
+        return figures(torch.arange(len(self.rows)))
 
     def _score(self, outcomes: Tensor, targets: Tensor, rows: Tensor) -> float:
         return score(self.task, outcomes[rows], targets[rows]).value

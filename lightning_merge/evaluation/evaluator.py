@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from lightning_merge.checkpoints.side_files import settings_hash
 from lightning_merge.errors import UserError, require, warn
 from lightning_merge.evaluation.comparison import Comparison, interval
 from lightning_merge.evaluation.forest import forest_outputs
+from lightning_merge.evaluation.language import divergence_figures
 from lightning_merge.evaluation.report import summarise
 from lightning_merge.evaluation.scoring import compute_outputs
 from lightning_merge.evaluation.sets import NOTHING_TO_SCORE, EvaluationSet, RowChoice, read_evaluation_sets
@@ -47,8 +49,17 @@ class Evaluator:
             labelled or stored.merged, "--unlabelled compares a merged model with its experts, and this is one expert."
         )
         self.stored, self.merged, self.labelled = stored, stored.merged, labelled
-        self.sets = read_evaluation_sets(stored.heads(), choice, data_root(data), split, most, labelled)
-        require(self.sets, NOTHING_TO_SCORE)
+        heads, self._most = stored.heads(), most
+        self._modality = next((head.modality for head in heads.values() if head), None)
+        may_sample = stored.merged and not choice.files
+        self._sampled = [
+            name
+            for name, head in heads.items()
+            if may_sample and head and head.generates and not (head.is_ours and labelled)
+        ]
+        with_rows = {name: head for name, head in heads.items() if name not in self._sampled}
+        self.sets = read_evaluation_sets(with_rows, choice, data_root(data), split, most, labelled)
+        require(self.sets or self._sampled, NOTHING_TO_SCORE)
         self.comparisons: dict[str, Comparison] = {}
         self._root, self._training = data_root(data), dict[str, Rows]()
         for name, own in self.sets.items():
@@ -74,8 +85,10 @@ class Evaluator:
         self, experts: Mapping[str, str], resamples: int | None, devices: Any, accelerator: str
     ) -> dict[str, Any]:
         """`experts` has the paths of those that have moved."""
-        modality = next(iter(self.sets.values())).task.modality
-        self.trainer = build_trainer(None, devices=devices, accelerator=modality.device(accelerator), barebones=True)
+        assert self._modality is not None
+        self.trainer = build_trainer(
+            None, devices=devices, accelerator=self._modality.device(accelerator), barebones=True
+        )
         model, figures = self.stored.open(), dict[str, dict[str, Any]]()
         for name, own in self.sets.items():
             own = replace(own, task=replace(own.task, max_length=model.definition(name).max_length))
@@ -94,9 +107,35 @@ class Evaluator:
                 figures[name]["forest"] = compared.of_forest(
                     forest_outputs(own.task, self._training[name], compared.rows)
                 )
+            if own.task.generates and figures[name]["expert_score"] is not None and self._base:
+                # On the task's own tokens, since the base may have no chat template.
+                origin = compute_outputs(self.trainer, self._base, "base", model.encode(name, own.rows.inputs))
+                figures[name] |= compared.against_base(origin, resamples)
+        for name in self._sampled:
+            assert self.merged is not None
+            device = self.trainer.strategy.root_device
+            expert_model = serve_expert(name, self.merged.open_expert(name, experts.get(name))).to(device)
+            base = self._base
+            figures[name] = divergence_figures(
+                name, model.to(device), expert_model, base and base.to(device), self._most
+            )
         results = summarise(figures, self.labelled)
         self._add_intervals(results)
         return results | ({"model": self.merged.fingerprint()} if self.merged else {})
+
+    @cached_property
+    def _base(self) -> MultiTaskModel | None:
+        """A merged language model's base, if it is one too, with the same vocabulary."""
+        merged: Any = self.merged
+        try:
+            base = merged and merged.open_base()
+        except UserError as error:
+            warn(f"The gains over the base cannot be given: {error}")
+            return None
+        fits = base and all(
+            name in base.specs and base.specs[name].shape == spec.shape for name, spec in merged.backbone.specs.items()
+        )
+        return serve_expert("base", base) if fits and base.architecture.model.can_generate() else None
 
     def _add_intervals(self, results: dict[str, Any]) -> None:
         """Gives an `interval` to each task that has a normalized score, and to their capped mean."""

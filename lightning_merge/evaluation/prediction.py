@@ -42,7 +42,7 @@ class TablePredictor:
         self.counts: Counter[str] = Counter()
 
     def _add(self, name: str, head: Task | None, path: str, inputs: list[str] | None) -> None:
-        if head is None:
+        if head is None or head.generates:
             raise UserError(f"Task '{name}' {NO_ANSWERS} Export it instead.")
         known = None if head.inputs or inputs else find_built_in(name)
         try:

@@ -33,6 +33,10 @@ def _normalize(name: str, result: Mapping[str, Any]) -> tuple[float | None, str 
         return None, "one class only"
     if expert is None:
         return None, "expert not at hand"
+    if "gain_kept" in result:  # a ratio of two losses would call the untouched base nearly as good as the expert
+        return result["gain_kept"], None if result["gain_kept"] is not None else "expert no better than the base"
+    if result["metric"] == "divergence":
+        return None, "base not at hand"
     if expert < SMALLEST_DIVISOR and result["metric"] not in LOWER_IS_BETTER:
         warn(
             f"The expert of '{name}' scores {expert:.1f}, too near zero to divide by. Its normalized score is left out."
@@ -72,6 +76,8 @@ def require_scores(results: Mapping[str, Any], least: float, is_merged: bool) ->
             value, what = (each.get("estimate_interval") or [each.get("agreement")])[0], "may keep only"
         else:
             value, what = (each["normalized"], "keeps") if is_merged else (each["score"], "scores")
+        if not is_merged and each["metric"] in LOWER_IS_BETTER:
+            raise UserError(f"--fail_under cannot test one expert's {each['metric']}, of which less is better.")
         if value is None or value < least:
             failures.append(
                 f"'{name}' has no figure ({each['flag']})" if value is None else f"'{name}' {what} {value:.2f}"

@@ -8,7 +8,7 @@ from lightning_merge.store.merged import MergedFolder
 
 _MOST_CLASSES_SHOWN = 30
 _SUMMARIES = {"mean": "mean_normalized", "mean, capped at 100": "mean_capped", "worst": "worst_normalized"}
-_GENERAL = {"metric", "examples", "score", "expert_score", "normalized", "agreement", "estimate", "safe"}
+_GENERAL = {"metric", "examples", "score", "expert_score", "normalized", "agreement", "estimate", "safe", "gain_kept"}
 
 
 def cell(value: Any) -> str:
@@ -71,9 +71,11 @@ def _print_estimates(title: str, tasks: Mapping[str, Any]) -> None:
     rows = [
         [
             name,
-            *(cell(each.get(key)) for key in ("examples", "agreement", "estimate", "estimate_interval")),
+            *(cell(each.get(key)) for key in ("examples", "agreement", "estimate", "estimate_interval", "divergence")),
             verdicts[each.get("safe")],
         ]
         for name, each in tasks.items()
     ]
-    print_table(title, ["task", "examples", "same answers", "estimated normalized score", "interval", ""], rows)
+    print_table(
+        title, ["task", "examples", "same answers", "estimated normalized score", "interval", "divergence", ""], rows
+    )

@@ -117,7 +117,7 @@ class ExpertModule(LightningModule):
         raise NotImplementedError
 
     def encode(self, rows: Rows) -> Examples:
-        return self.task.encode(rows.inputs, getattr(self, "tokenizer", None), self.task.max_length, cache=True)
+        return self.task.encode(rows.inputs, getattr(self, "tokenizer", None), self.task.max_length, training=True)
 
     def describe_network(self) -> dict[str, Any]:
         """The config from which a reader rebuilds the network."""
@@ -168,7 +168,7 @@ class ExpertModule(LightningModule):
         if not self.trainer.sanity_checking:
             # The loss breaks ties, and decides when the selection rows hold one class and so have no score.
             # It also decides for measured values: a correlation cannot see that they are all off by the same amount.
-            merit = 0.0 if math.isnan(value) or self.task.mean else value
+            merit = 0.0 if math.isnan(value) or self.task.mean or self.task.generates else value
             ranks.on_first(lambda: self._keep_if_best(merit, loss, value))
 
     def best(self) -> dict[str, float]:

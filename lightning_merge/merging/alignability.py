@@ -13,9 +13,11 @@ def obstacle_to_aligning(plan: MergePlan, method: MergeMethod) -> str | None:
     if method.needs != "no data" or method.stores != MergeMethod.stores:
         return "It follows a method that needs no data and gives one backbone for all tasks."
     for task, expert in plan.experts.items():
-        if not plan.layout.heads[task] or not model_class_of(expert).can_align(task, expert):
+        served, has_head = model_class_of(expert), bool(plan.layout.heads[task])
+        head = served.task_of(task, expert) if served.can_align(task, expert) else None
+        if head is None or not (plan.layout.is_generative if head.generates else has_head):
             return (
                 f"'{task}' has no head of its own that align can fit. It fits classifiers and regressors of sequences or "
-                "tokens, and question answering, on encoders and decoders."
+                "tokens, and question answering, on encoders and decoders. Or it fits language models, if every expert is one."
             )
     return None

@@ -60,7 +60,7 @@ def _measure(plan: MergePlan, sar_energy: float | None, neighbours: int, device:
         for name, expert in plan.experts.items():
             expert.scan(job.spec.name, f"Expert '{name}'")
         whole = sar_energy is not None and job.spec.role is Role.LINEAR
-        [(_, tasks)] = problems(plan, estimate_work(job, IsoC() if whole else TaskArithmetic(), count, None), device)
+        [tasks] = problems(plan, estimate_work(job, IsoC() if whole else TaskArithmetic(), count, None), device)
         own = task_gram(tasks).cpu().double()
         gram += own
         signs += _sign_counts(tasks)

@@ -3,16 +3,17 @@
 import copy
 import json
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from lightning_merge import defaults
-from lightning_merge.checkpoints.checkpoint import files_of, format_digest
+from lightning_merge.checkpoints.checkpoint import Checkpoint, files_of, format_digest
 from lightning_merge.checkpoints.opening import Experts, open_checkpoint, open_experts, require_single_model
 from lightning_merge.devices import full_precision
 from lightning_merge.errors import UserError, require
@@ -40,8 +41,8 @@ _GPU_BATCH = 16
 class MergeRun:
     def __init__(
         self,
-        base: str | Path,
-        experts: Experts,
+        base: str | Path | Checkpoint,
+        experts: Experts | Mapping[str, Checkpoint],
         out: str | Path,
         method: MethodChoice = DEFAULT_METHOD,
         *,
@@ -54,6 +55,7 @@ class MergeRun:
         overwrite: bool = False,
         trust_remote_code: bool = False,
         first_stage: bool = False,
+        add_files: Callable[[Path], None] | None = None,
     ) -> None:
         self.method = build_method(method)
         require(
@@ -62,9 +64,13 @@ class MergeRun:
         )
         self._max_memory = None if max_memory is None else parse_bytes(max_memory, "--max_memory")
         self._shard_bytes = parse_bytes(max_shard_size, "--max_shard_size")
-        origin = open_checkpoint(base, trust_remote_code=trust_remote_code)
-        require_single_model(origin)
-        opened = open_experts(experts, origin, trust_remote_code)
+        self._add_files = add_files
+        if isinstance(base, Checkpoint):  # from a recipe, with its experts
+            origin, opened = base, cast(dict[str, Checkpoint], experts)
+        else:
+            origin = open_checkpoint(base, trust_remote_code=trust_remote_code)
+            require_single_model(origin)
+            opened = open_experts(cast(Experts, experts), origin, trust_remote_code)
         self.method.check(list(opened))
         self.folder = OutputFolder(out, OutputKind.MERGED, overwrite, files_of([origin, *opened.values()]))
         exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
@@ -145,6 +151,8 @@ class MergeRun:
     def _open_output(self, digests: Sequence[str]) -> tuple[Path, set[str]]:
         with writing(self.folder.path):
             self._output = MergeOutput(self.folder, self.plan, self.work, self.config, digests, self._shard_bytes)
+            if self._add_files is not None:
+                self._add_files(self._output.journal.model)
         return self._output.journal.folder, self._output.done
 
     def _sweep(self, statistic: Callable[[TaskVectors], Tensor]) -> Tensor:
@@ -153,7 +161,7 @@ class MergeRun:
             matrices = (
                 each for work in progress("Surveying", shard) for each in problems(self.plan, work, self._device)
             )
-            values = (statistic(each.tasks).cpu() for each in matrices)
+            values = (statistic(each).cpu() for each in matrices)
             return sum(value.double() if value.is_floating_point() else value for value in values)
 
         with self._full_precision():

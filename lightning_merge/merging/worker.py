@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,19 +21,12 @@ from lightning_merge.specs import Role
 from lightning_merge.store.residuals import ResidualWriter
 
 
-class Problem(NamedTuple):
-    """One matrix to merge."""
-
-    reader: MatrixReader
-    tasks: TaskVectors
-
-
-def problems(plan: MergePlan, work: Work, device: torch.device) -> Iterator[Problem]:
+def problems(plan: MergePlan, work: Work, device: torch.device) -> Iterator[TaskVectors]:
     """A tensor's one matrix, or each slice of a stack."""
     job = work.job
     for index in [None] if job.slices is None else range(job.slices):
         reader = MatrixReader(plan.base, list(plan.experts.values()), job.spec, device, index)
-        tasks = TaskVectors(
+        yield TaskVectors(
             job.key if index is None else f"{job.key}[{index}]",
             list(plan.experts),
             job.shape,
@@ -43,8 +36,8 @@ def problems(plan: MergePlan, work: Work, device: torch.device) -> Iterator[Prob
             [pair and (pair[0][: job.shape[0]], pair[1]) for pair in reader.factors],
             linear=job.matrix.role is Role.LINEAR,
             generative=plan.layout.is_generative,
+            read_origin=reader.origin,
         )
-        yield Problem(reader, tasks)
 
 
 class TensorDiagnostics:
@@ -72,7 +65,7 @@ class TensorDiagnostics:
         return self._entry | {name: values.tolist() for name, values in self._sums.items()} | more
 
 
-Solved = Iterable[tuple[Problem, Merged]]  # for each block of rows
+Solved = Iterable[tuple[TaskVectors, Merged]]  # for each block of rows
 
 
 class Worker:
@@ -105,21 +98,21 @@ class Worker:
     def _solve_together(self, batch: Sequence[Work]) -> Iterator[dict[str, Any]]:
         start = time.perf_counter()
         together = [next(problems(self.plan, work, self.device)) for work in batch]
-        solutions = self.method.merge_batch([each.tasks for each in together])
+        solutions = self.method.merge_batch(together)
         seconds = (time.perf_counter() - start) / len(batch)
-        for work, problem, merged in zip(batch, together, solutions, strict=True):
-            yield self._store(work.job, [(problem, merged)], seconds)
+        for work, tasks, merged in zip(batch, together, solutions, strict=True):
+            yield self._store(work.job, [(tasks, merged)], seconds)
 
     def _solve(self, work: Work) -> Solved:
-        for reader, tasks in problems(self.plan, work, self.device):
+        for tasks in problems(self.plan, work, self.device):
             solve = method_for(work.job, self.method, self.plan.others_scale).solver(tasks)
             for block in tasks.blocks():
-                yield Problem(reader, block), solve(block)
+                yield block, solve(block)
 
     def _copy(self, work: Work) -> dict[str, Any]:
         job, start = work.job, time.perf_counter()
         diagnostics = TensorDiagnostics(job)
-        for _, tasks in problems(self.plan, work, self.device) if job.left_out else ():
+        for tasks in problems(self.plan, work, self.device) if job.left_out else ():
             for block in tasks.blocks():
                 diagnostics.add("moved", torch.linalg.vector_norm(block.stacked, dim=(1, 2)).square())
         source = self.plan.experts[job.copied_from] if job.copied_from else self.plan.base
@@ -133,18 +126,18 @@ class Worker:
 
         def blocks() -> Iterator[Tensor]:
             nonlocal residual
-            for problem, merged in solved:
+            for tasks, merged in solved:
                 require(
-                    tuple(merged.vector.shape) == problem.tasks.shape,
-                    f"The method returned shape {tuple(merged.vector.shape)} for {job.key}, and must return {problem.tasks.shape}.",
+                    tuple(merged.vector.shape) == tasks.shape,
+                    f"The method returned shape {tuple(merged.vector.shape)} for {job.key}, and must return {tasks.shape}.",
                 )
-                diagnostics.add_block(problem.tasks, merged)
+                diagnostics.add_block(tasks, merged)
                 if merged.residuals or merged.constants:
                     residual = residual or ResidualWriter(
                         self.writer.folder, job.spec.name, job.shape[0], merged.residuals, merged.constants
                     )
                     residual.append(merged.residuals)
-                yield _weights(job, problem, merged)
+                yield _weights(job, tasks, merged)
 
         checksum = self._write(job, _transposed_blocks(job, blocks()) if job.matrix.transposed else blocks())
         if residual is not None:
@@ -157,14 +150,13 @@ class Worker:
         return self.writer.write(job.key, blocks if extra is None else chain(blocks, [extra]))
 
 
-def _weights(job: Job, problem: Problem, merged: Merged) -> Tensor:
-    reader, tasks = problem
-    origin = reader.origin(slice(tasks.first_row, tasks.first_row + tasks.shape[0]))
+def _weights(job: Job, tasks: TaskVectors, merged: Merged) -> Tensor:
+    origin = tasks.origin
     if job.spec.role is Role.VARIANCE:
         # A sum of shrinking variances can pass zero. None may fall below the smallest that any input has.
         lowest = origin + tasks.stacked.amin(0).clamp(max=0)
         return torch.maximum(origin + merged.vector, lowest.clamp(min=0))
-    return origin.add_(merged.vector)
+    return origin + merged.vector
 
 
 def _transposed_blocks(job: Job, blocks: Iterable[Tensor]) -> Iterator[Tensor]:

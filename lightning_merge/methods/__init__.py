@@ -32,6 +32,20 @@ METHODS = {
     "average": Entry("average:Average", "the mean of the experts"),
     "task_arithmetic": Entry("task_arithmetic:TaskArithmetic", "a scaled sum of task vectors"),
     "ties": Entry("ties:Ties", "trim small entries, elect signs, average what agrees"),
+    "weighted_ties": Entry("weighted_ties:WeightedTies", "TIES as mergekit computes it"),
+    "dare_linear": Entry("dare:DareLinear", "drop entries at random, rescale, and add"),
+    "dare_ties": Entry("dare:DareTies", "dare_linear with elected signs"),
+    "della_linear": Entry("della:DellaLinear", "dare_linear that keeps large entries more often"),
+    "della": Entry("della:Della", "della_linear with elected signs"),
+    "breadcrumbs": Entry("breadcrumbs:Breadcrumbs", "drop the smallest and the very largest entries, and add"),
+    "breadcrumbs_ties": Entry("breadcrumbs:BreadcrumbsTies", "breadcrumbs with elected signs"),
+    "sce": Entry("sce:Sce", "select by variance, weigh by size, elect signs"),
+    "linear": Entry("linear:Linear", "a weighted sum of the experts themselves"),
+    "slerp": Entry("slerp:Slerp", "spherical interpolation from the base to one expert"),
+    "nuslerp": Entry("nuslerp:NuSlerp", "spherical interpolation between two experts"),
+    "multislerp": Entry("multislerp:MultiSlerp", "the experts' mean direction, at their mean length"),
+    "model_stock": Entry("model_stock:ModelStock", "the mean, shrunk by the angle between the experts"),
+    "passthrough": Entry("passthrough:Passthrough", "one expert as it is, to stack a recipe's slices"),
     "laplacian": Entry("laplacian:Laplacian", "task arithmetic with coefficients smoothed over a task graph"),
     "emr": Entry("emr:Emr", "one elected vector; stores a bit mask per task"),
     "pretrained": Entry("pretrained:Pretrained", "the unmerged base under the experts' heads"),
@@ -78,7 +92,12 @@ def build_method(choice: MethodChoice) -> MergeMethod:
     options: dict[str, Any] = {
         key: settings.pop(key) for key in ("dare", "boost", "seed") if key in settings and key not in own
     }
+    changes = None if "per_tensor" in own else settings.pop("per_tensor", None)
     method = build(cls, settings, name)
+    if changes:
+        from lightning_merge.methods.per_tensor import PerTensor
+
+        method = PerTensor(method, changes)
     if not options:
         return method
     from lightning_merge.methods.options import Options, WithOptions
@@ -89,7 +108,10 @@ def build_method(choice: MethodChoice) -> MergeMethod:
 def describe_method(method: MergeMethod) -> dict[str, Any]:
     """The name and settings that `build_method` turns back into this method."""
     from lightning_merge.methods.options import WithOptions
+    from lightning_merge.methods.per_tensor import PerTensor
 
+    if isinstance(method, PerTensor):
+        return {**describe_method(method.method), "per_tensor": dict(method.changes)}
     if isinstance(method, WithOptions):
         return {**describe_method(method.method), **dataclasses.asdict(method.options)}
     path = f"{type(method).__module__}:{type(method).__qualname__}"

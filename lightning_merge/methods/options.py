@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-import torch
-import xxhash
 from torch import Tensor
 
 from lightning_merge.errors import require
 from lightning_merge.methods.base import Merged, MergeMethod, Size, Solver, Sweep
 from lightning_merge.methods.linalg import svd
+from lightning_merge.methods.noise import uniform
 from lightning_merge.methods.task_vectors import TaskVectors
 from lightning_merge.specs import TensorSpec
 
@@ -90,8 +88,7 @@ class WithOptions(MergeMethod):
 def _read_dropped(tasks: TaskVectors, options: Options, rows: slice) -> Tensor:
     stacked = tasks.read(rows) / (1 - options.dare)
     for name, vector in zip(tasks.names, stacked, strict=True):
-        # One stream per tensor and expert, entered at the block's place: no rank or block size changes a mask.
-        stream = np.random.PCG64(xxhash.xxh3_64_intdigest(f"{options.seed} {name} {tasks.name}".encode()))
-        stream.advance(rows.start * tasks.shape[1])
-        vector *= torch.from_numpy(np.random.Generator(stream).random(vector.shape) >= options.dare).to(vector.device)
+        vector *= (uniform(f"{options.seed} {name} {tasks.name}", rows.start, vector.shape) >= options.dare).to(
+            vector.device
+        )
     return stacked

@@ -31,9 +31,12 @@ class TaskVectors:
     linear: bool = True
     first_row: int = 0
     generative: bool = False  # whether all tasks write text through one shared head
+    read_origin: Callable[[slice], Tensor] | None = None  # the base's rows. Without it, the base is 0
 
     @classmethod
-    def of(cls, stacked: Tensor, name: str = "tensor", block_rows: int | None = None) -> TaskVectors:
+    def of(
+        cls, stacked: Tensor, name: str = "tensor", block_rows: int | None = None, origin: Tensor | None = None
+    ) -> TaskVectors:
         """Task vectors that are already in memory, as (experts, rows, columns)."""
         experts, rows, columns = stacked.shape
         stacked = stacked.float()
@@ -46,6 +49,7 @@ class TaskVectors:
             stacked.device,
             block_rows or rows,
             [None] * experts,
+            read_origin=None if origin is None else origin.float().__getitem__,
         )
 
     @property
@@ -56,6 +60,13 @@ class TaskVectors:
     def stacked(self) -> Tensor:
         """(experts, rows, columns). Shared with the engine: do not change it in place."""
         return self.read(slice(self.first_row, self.first_row + self.shape[0]))
+
+    @cached_property
+    def origin(self) -> Tensor:
+        """The base's values, (rows, columns), for the few methods that are not a function of the task vectors alone."""
+        if self.read_origin is None:
+            return torch.zeros(self.shape, device=self.device)
+        return self.read_origin(slice(self.first_row, self.first_row + self.shape[0]))
 
     def blocks(self) -> Iterator[TaskVectors]:
         if self.block_rows >= self.shape[0]:

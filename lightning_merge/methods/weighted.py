@@ -35,7 +35,10 @@ class WeightedMethod(MergeMethod):
     def check(self, tasks: Sequence[str]) -> None:
         values = per_expert(self.weights, tasks)
         require(values.isfinite().all() and values.any(), "weights must be finite, and not all 0.")
-        require(self.allows_negative_weights or (values >= 0).all(), "Only task_arithmetic can take negative weights.")
+        require(
+            self.allows_negative_weights or (values >= 0).all(),
+            "This method cannot take negative weights. task_arithmetic can.",
+        )
 
     def weights_for(self, tasks: TaskVectors) -> Tensor:
         return per_expert(self.weights, tasks.names).to(tasks.device)

@@ -218,11 +218,18 @@ class MultiTaskModel(nn.Module, ABC):
         def fits(task: str) -> bool:
             return len(widths) <= 1 and widths <= set(self.definition(task).widths)
 
+        for task in chosen or ():
+            require(
+                not self.definition(task).generates,
+                f"Task '{task}' {NO_ANSWERS} Export it, or call model[task].generate.",
+            )
         for task in (task for task in chosen or () if not fits(task)):
             definition = self.definitions[task]
             forms = " or ".join(("one text", "a pair of texts")[width - 1] for width in definition.widths)
             raise UserError(f"Every input of '{task}' must be {' and '.join(definition.inputs) or f'alike: {forms}'}.")
-        tasks = chosen or list(filter(fits, self.definitions))
+        tasks = chosen or [
+            task for task, definition in self.definitions.items() if fits(task) and not definition.generates
+        ]
         require(tasks, "No task of this model reads such inputs. Give texts, or pairs of texts, and not a mixture.")
         return tasks
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from lightning_merge.checkpoints.hf.architecture import Architecture
+from lightning_merge.checkpoints.hf.classes import class_for
 from lightning_merge.checkpoints.hf.model_config import differences
 from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 from lightning_merge.checkpoints.side_files import Files, sentence_files
@@ -180,9 +181,10 @@ class TextModel(MultiTaskModel):
         return self.tokenizer(task)
 
     def max_length(self, task: str) -> int:
-        """The length that the expert was trained with or, if that is not recorded, the network's limit up to 512."""
+        """The length that the expert was trained with or, if that is not recorded, the network's limit up to its kind's."""
         recorded = self.definitions[task].max_length if task in self.definitions else None
-        return recorded or min(length_limit(self._require_tokenizer(task), self[task]), DEFAULT_MAX_LENGTH)
+        longest = self.definitions[task].longest if task in self.definitions else DEFAULT_MAX_LENGTH
+        return recorded or min(length_limit(self._require_tokenizer(task), self[task]), longest)
 
     def encode(self, task: str, inputs: Sequence[Inputs]) -> Examples:
         if task not in self.definitions:
@@ -238,12 +240,18 @@ def _task(name: str, architecture: Architecture, record: TaskRecord | None, orig
     """From task.json or, for an expert from elsewhere, from its class and config. None if no kind has its head."""
     if record is not None and "objective" in record:
         return task_from_record(record, origin)
-    is_bare = (
-        architecture.class_name == architecture.backbone_class.__name__ and not architecture.config.is_encoder_decoder
-    )
-    kinds = (
-        kind
-        for kind in KINDS.values()
-        if (architecture.class_name.endswith(f"For{kind.head}") if kind.head else is_bare)
-    )
-    return next(filter(None, (kind.from_config(name, TEXT, architecture.config) for kind in kinds)), None)
+    config, cls = architecture.config, architecture.class_name
+
+    def has_head(kind: type[Task]) -> bool:
+        if kind.generates:  # such a class may be called otherwise, as GPT-2's is
+            return (
+                type(architecture.model) is class_for(f"AutoModelFor{kind.head}", config)
+                and not config.is_encoder_decoder
+            )
+        return (
+            cls.endswith(f"For{kind.head}")
+            if kind.head
+            else cls == architecture.backbone_class.__name__ and not config.is_encoder_decoder
+        )
+
+    return next(filter(None, (kind.from_config(name, TEXT, config) for kind in KINDS.values() if has_head(kind))), None)

@@ -81,7 +81,7 @@ class Head:
         shared |= {} if has_vocabulary(self.folder) else tokenizer_files(self.model_folder)
         own = {path.relative_to(self.folder).as_posix(): path for path in self.folder.rglob("*") if path.is_file()}
         copy_files({name: path for name, path in (shared | own).items() if name != HEAD_FILE}, folder)
-        if self.task and self.task.get("max_length") and has_vocabulary(folder):
+        if self.task and self.task.get("max_length") and self.task.get("labels") and has_vocabulary(folder):
             patch_tokenizer(folder, {"model_max_length": self.task["max_length"]})
 
 

@@ -35,6 +35,7 @@ def model_card(
     if on_hub := ["/".join(entry["source"].split("/")[:2]) for entry in inputs if entry["revision"]]:
         front |= {"base_model": on_hub, "base_model_relation": "merge"}
     settings = {**record["config"], **{key: value for key, value in record.items() if key in ("gmerging", "alignment")}}
+    settings["method"] = {key: value for key, value in record["config"]["method"].items() if key != "per_tensor"}
     return render(
         Path(__file__).with_name("model_card.md.jinja"),
         **record,

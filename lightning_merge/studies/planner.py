@@ -50,6 +50,7 @@ _SET_BY_STUDY = {
         "drop",
         "remerge",
         "plots",
+        "recipe",
     ),
 }
 _WITHOUT_EFFECT = {"checkpoint_every", "max_shard_size", "align"}

@@ -25,6 +25,8 @@ class Kind(ABC):
         "SequenceClassification"  # transformers builds it by AutoModelFor + this. Empty if it has none
     )
     per_token: ClassVar[bool] = False  # whether it answers for each token, rather than for the whole input
+    generates: ClassVar[bool] = False  # whether it writes text, which `predict` does not do
+    longest: ClassVar[int] = 512  # the default limit on an input's tokens
     reads_pairs: ClassVar[bool | None] = None  # where every task of the kind does, or none
     usual_inputs: ClassVar[tuple[tuple[str, ...], ...]] = ()  # columns to look for, before the modality's
 
@@ -50,8 +52,10 @@ class Kind(ABC):
         """What a table's input cells stand for."""
         return cells
 
-    def encode(self, inputs: Sequence[Inputs], tokenizer: Any, max_length: int | None, cache: bool = False) -> Examples:
-        return self.modality.encode(inputs, tokenizer, max_length, cache)
+    def encode(
+        self, inputs: Sequence[Inputs], tokenizer: Any, max_length: int | None, training: bool = False
+    ) -> Examples:
+        return self.modality.encode(inputs, tokenizer, max_length, cache=training)
 
     def logits(self, output: Any) -> Tensor:
         """The head's raw outputs, from what the transformers model returns."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 Metric = Callable[[Tensor, Tensor], Tensor | float]  # (predictions, targets), to a share of 1
 
-LOWER_IS_BETTER = {"rmse"}
+LOWER_IS_BETTER = {"rmse", "loss", "divergence"}
 
 
 def accuracy(outputs: Tensor, targets: Tensor) -> Tensor:

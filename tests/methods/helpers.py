@@ -4,6 +4,7 @@ from lightning_merge import TaskVectors
 from lightning_merge.methods import METHODS, build_method
 
 DATA_FREE = [name for name in METHODS if build_method(name).needs == "no data"]
+EXPERTS = {"slerp": 1, "passthrough": 1, "nuslerp": 2}  # the methods that take only so many
 SHAPES = [(12, 12), (30, 9), (5, 40), (9, 30), (1, 7)]
 
 
@@ -12,6 +13,11 @@ def random_vectors(shape, experts=3, seed=0):
     generator = torch.Generator().manual_seed(seed)
     own, common = torch.randn(experts, *shape, generator=generator), torch.randn(shape, generator=generator)
     return 0.02 * (own + 0.5 * common) * torch.linspace(0.5, 1.5, experts)[:, None, None]
+
+
+def inputs_for(name, inputs):
+    """Arguments for merge, with no more experts than the method takes."""
+    return {**inputs, "experts": dict(list(inputs["experts"].items())[: EXPERTS.get(name)])}
 
 
 def solve(choice, tasks):

@@ -6,6 +6,8 @@ import numpy as np
 import scipy.linalg
 import torch
 
+from tests.methods import mergekit_oracles
+
 
 def constraint(merged, own):
     return ((merged - own) @ own.T).square().sum() / own.square().sum()
@@ -198,6 +200,7 @@ def boost(matrix, beta):
 
 
 ORACLES = {
+    **mergekit_oracles.ORACLES,
     "adaptive_wudi": adaptive_wudi,
     "swudi": swudi,
     "ace": ace,

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lightning_merge import InputWarning, UserError, evaluate, export, finetune, gmerge, load, merge, predict
 from lightning_merge.methods import METHODS
 from tests import tiny
-from tests.methods.helpers import DATA_FREE
+from tests.methods.helpers import DATA_FREE, inputs_for
 from tests.molecules.conftest import ADAPTERS, AWKWARD, SMILES, carbon_share
 from tests.molecules.reference import pyg_batch
 
@@ -38,12 +38,12 @@ def test_pretraining_and_experts_learn(gnn):
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_merges_molecules(gnn, method):
     short = {} if method in DATA_FREE else {"examples": 9} if method in ("regmean", "fisher") else {"steps": 5}
-    merge(**gnn, out="out", method={"name": method, **short}, others="sum")
+    merge(**inputs_for(method, gnn), out="out", method={"name": method, **short}, others="sum")
     assert all((value > 0).all() for key, value in tiny.weights("out").items() if "running_var" in key)
-    export("out", "single", "nitro")
-    predictions = load("out").predict("nitro", AWKWARD)
-    assert all(0 <= each["has_n"] <= 1 for each in predictions)
-    assert method == "twin" or load("single").predict("nitro", AWKWARD) == predictions
+    export("out", "single", "chloro")
+    predictions = load("out").predict("chloro", AWKWARD)
+    assert all(0 <= each["has_cl"] <= 1 for each in predictions)
+    assert method == "twin" or load("single").predict("chloro", AWKWARD) == predictions
 
 
 def test_variances_never_fall_below_every_input(gnn):

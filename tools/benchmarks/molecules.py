@@ -98,32 +98,20 @@ def all_kernels() -> None:
 
 
 def prediction() -> None:
-    """The whole predict command, for one task of the G-Merging model in $MODEL."""
+    """The whole predict command, for every task of the molecular model in $MODEL, with any router off."""
     if "MODEL" not in os.environ:
-        return print("Set MODEL to a G-Merging model's folder to time predict.")
-    root = data_root(None)
-    smiles = [
-        each
-        for name in ("hiv", "muv")
-        for (each,) in BUILT_IN[name].training_rows(BUILT_IN[name].task(root), root).inputs
-    ]
+        return print("Set MODEL to a merged molecular model's folder to time predict.")
+    root, model = data_root(None), os.environ["MODEL"]
+    sets = (BUILT_IN[name].training_rows(BUILT_IN[name].task(root), root) for name in ("hiv", "muv"))
+    smiles = [each for rows in sets for (each,) in rows.inputs]
     random.Random(0).shuffle(smiles)
-    task = next(iter(read_json(Path(os.environ["MODEL"]) / "merge.json")["experts"]))
+    router = ["--router.enabled", "false"] if "gmerging" in read_json(Path(model) / "merge.json") else []
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         for count in (10_000, 100_000):
             file = Path(scratch) / f"{count}.smi"
             file.write_text("\n".join(smiles[:count]))
-            options = [
-                "--model",
-                os.environ["MODEL"],
-                "--task",
-                task,
-                "--input",
-                file,
-                "--output",
-                file.with_suffix(".csv"),
-            ]
-            cost = command_cost([*LIGHTNING_MERGE, "predict", *options])
+            files = ["--input", file, "--output", file.with_suffix(".csv")]
+            cost = command_cost([*LIGHTNING_MERGE, "predict", "--model", model, *files, *router])
             rows.append((count, f"{cost.seconds:.0f}", f"{count / cost.seconds:.0f}", format_bytes(cost.peak_bytes)))
     print_table("predict on HIV and MUV molecules", ["molecules", "seconds", "a second", "peak memory"], rows)

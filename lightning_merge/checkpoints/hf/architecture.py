@@ -217,6 +217,11 @@ class Architecture:
         spellings = (_WRAPPERS.sub("", key), f"{self.model.base_model_prefix}.{key}", *self.language_model_keys(key))
         return next((self._modules[name] for name in spellings if name in self._modules), None)
 
+    def module_of(self, name: str) -> str | None:
+        """The path in the model of the module whose weight has this canonical name. None if it is stored in other pieces."""
+        spellings = (each.removesuffix(".weight") for each in (name, name.removeprefix(self._prefix)))
+        return next((path for path in spellings if path in self._modules), None)
+
     def parameters_of(self, module: str) -> list[str]:
         found = self._module(module)
         return [] if found is None else [name for name, _ in found.named_parameters(recurse=False)]

@@ -61,7 +61,9 @@ class Embedding(Task):
     def parse_labels(self, table: Table, column: str, cells: Cells) -> list[float]:
         return (parse_binary if all(is_yes_or_no(cell) for _, cell in cells) else parse_numbers)(table, column, cells)
 
-    def encode(self, inputs: Sequence[Inputs], tokenizer: Any, max_length: Any, cache: bool = False) -> SeparateTexts:
+    def encode(
+        self, inputs: Sequence[Inputs], tokenizer: Any, max_length: Any, training: bool = False
+    ) -> SeparateTexts:
         return SeparateTexts(tokenizer, inputs, max_length)
 
     def logits(self, output: Any) -> Tensor:

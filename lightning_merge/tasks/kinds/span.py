@@ -70,7 +70,7 @@ class Span(Task):
         most = max(map(len, rows))
         return torch.tensor([(row * most)[:most] for row in rows]).flatten(1).float()
 
-    def encode(self, inputs: Sequence[Inputs], tokenizer: Any, max_length: Any, cache: bool = False) -> Windows:
+    def encode(self, inputs: Sequence[Inputs], tokenizer: Any, max_length: Any, training: bool = False) -> Windows:
         return Windows(tokenizer, inputs, max_length, _all_tokens)
 
     def logits(self, output: Any) -> Tensor:

@@ -100,7 +100,7 @@ class TokenTags(Task):
         targets = [torch.tensor([meanings[tag] for tag in tags or [""]]) for *_, tags in rows]
         return pad_sequence(targets, batch_first=True, padding_value=torch.nan)
 
-    def encode(self, inputs: Sequence[Inputs], tokenizer: Any, max_length: Any, cache: bool = False) -> Windows:
+    def encode(self, inputs: Sequence[Inputs], tokenizer: Any, max_length: Any, training: bool = False) -> Windows:
         return Windows(tokenizer, inputs, max_length, _first_tokens)
 
     def per_row(self, logits: Tensor, batch: Mapping[str, Tensor]) -> Tensor:

@@ -25,7 +25,7 @@ _LARGE_COUNTER_IONS = {
 @cache
 def _removers() -> tuple[Any, Any]:
     """RDKit has two lists of salts and solvents. Each lacks some of the other's, and both lack some large counter-ions."""
-    salts = SaltRemover()
+    salts: Any = SaltRemover()
     salts.salts += map(Chem.MolFromSmarts, _LARGE_COUNTER_IONS.values())
     return rdMolStandardize.FragmentRemover(), salts
 

@@ -1,0 +1,1 @@
+"""mergekit's YAML recipes, run by our engine."""
