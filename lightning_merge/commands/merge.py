@@ -1,16 +1,26 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from lightning_merge import defaults
 from lightning_merge.commands.align import align as align_model
 from lightning_merge.config_files import read_config
 from lightning_merge.errors import UserError, require
 from lightning_merge.methods import DEFAULT_METHOD, MethodChoice, build_method, describe_method
+from lightning_merge.methods.base import MergeMethod
 from lightning_merge.reporting import is_first_process, note
 from lightning_merge.tables.objects import TableInput, named_files
 
-if TYPE_CHECKING:
-    from lightning_merge.merging.revision import Revision
+
+class _Request(NamedTuple):
+    base: Any
+    experts: Any
+    method: MergeMethod
+    settings: dict[str, Any]  # MergeRun's
+    alignment: dict[str, Any] | None  # align's settings, if it is to follow
+
+    @property
+    def has_default_method(self) -> bool:
+        return describe_method(self.method) == describe_method(build_method(DEFAULT_METHOD))
 
 
 def merge(
@@ -74,50 +84,29 @@ def merge(
 
     if out is None:
         raise UserError("merge needs --out. See --help.")
-    settings: dict[str, Any] = {"others": others, "exclude": exclude or [], "own_poolers": own_poolers, "dtype": dtype}
-    method, alignment = build_method(method), {}
-    hardware = Hardware(devices, accelerator, num_nodes)  # a mistake there should not wait for the models to download
-    is_default = describe_method(method) == describe_method(build_method(DEFAULT_METHOD))
-    inputs: tuple[Any, Any] = base, experts
-    if recipe is not None:
-        from lightning_merge.recipes.recipe_merge import RecipeMerge
-
-        require(
-            is_default and not (base or experts or model),
-            "A recipe names its own models and method. Leave out those options.",
-        )
-        planned = RecipeMerge(recipe if isinstance(recipe, dict) else read_config(recipe), trust_remote_code)
-        require(
-            not align or planned.has_plain_inputs,
-            "--align needs whole models with their own tokenizers. Merge without it.",
-        )
-        inputs, method = (planned.base, planned.experts), build_method(planned.method)
-        settings |= {"dtype": dtype or planned.dtype, "add_files": planned.write_files}
-    elif model is not None:
-        require(
-            is_default and not any(settings.values()),
-            "--model merges with the settings that it recorded. To change them, merge afresh with --base and --experts.",
-        )
-        revision = _revision(model, base, experts, drop, trust_remote_code)
-        inputs, settings = (revision.base, revision.experts), revision.merge_settings
-        method = build_method(settings.pop("method"))
-        if "alignment" in revision.record:
-            tasks = list(revision.experts)
-            align, alignment = True, revision.alignment_settings(tasks if data else list(named_files(files, tasks)))
     require(model or not drop, "--drop needs --model, the merged model to drop the tasks from.")
-    if None in inputs:
-        raise UserError(
-            f"merge needs --{'experts' if base else 'base'}, or --model to change an earlier merge. See --help."
-        )
+    settings = {"others": others, "exclude": exclude or [], "own_poolers": own_poolers, "dtype": dtype}
+    request = _Request(base, experts, build_method(method), settings, {} if align else None)
+    hardware = Hardware(devices, accelerator, num_nodes)  # a mistake there should not wait for the models to download
+    if recipe is not None:
+        require(model is None, "Give a recipe or --model, and not both.")
+        request = _from_recipe(request, recipe, trust_remote_code)
+    elif model is not None:
+        request = _from_model(request, model, drop, bool(data), files, trust_remote_code)
+    require(
+        request.base is not None, "merge needs --base, or a recipe, or --model to change an earlier merge. See --help."
+    )
+    require(request.experts is not None, "merge needs --experts. See --help.")
+    inputs, method, align = (request.base, request.experts), request.method, request.alignment is not None
     shared: dict[str, Any] = {"max_memory": max_memory, "overwrite": overwrite, "trust_remote_code": trust_remote_code}
-    options = {**settings, **shared, "max_shard_size": max_shard_size}
+    options = {**request.settings, **shared, "max_shard_size": max_shard_size}
     needs_data = method.needs != "no data"
     require(needs_data or align or not files, "--files is for --align, and for the methods that need data.")
     stage = None
     if align:
         from lightning_merge.alignment.first_stage import FirstStage
 
-        options["own_poolers"] = settings["own_poolers"] if alignment else True
+        options["own_poolers"] |= not request.alignment  # a recorded alignment keeps its own
         stage = FirstStage(*inputs, out, method, data, files, **options)
     if dry_run:
         from lightning_merge.merging.preview import print_plan
@@ -126,7 +115,15 @@ def merge(
             print_plan(hardware, stage.run if stage else MergeRun(*inputs, out, method, first_stage=True, **options))
     elif stage:
         with stage.merged(hardware) as unaligned:
-            align_model(str(unaligned), out, data=data, files=files, trainer=hardware.settings, **shared, **alignment)
+            align_model(
+                str(unaligned),
+                out,
+                data=data,
+                files=files,
+                trainer=hardware.settings,
+                **shared,
+                **request.alignment or {},
+            )
     elif needs_data:
         from lightning_merge.trained_merges.run import merge_with_data
 
@@ -138,13 +135,37 @@ def merge(
     return Path(out).expanduser()
 
 
-def _revision(
-    model: str, base: str | None, experts: Any, drop: list[str] | None, trust_remote_code: bool
-) -> "Revision":
+def _from_recipe(asked: _Request, recipe: str | dict[str, Any], trust_remote_code: bool) -> _Request:
+    from lightning_merge.recipes.recipe_merge import RecipeMerge
+
+    require(
+        asked.has_default_method and not (asked.base or asked.experts),
+        "A recipe names its own models and method. Leave out those options.",
+    )
+    planned = RecipeMerge(recipe if isinstance(recipe, dict) else read_config(recipe), trust_remote_code)
+    require(
+        asked.alignment is None or planned.has_plain_inputs,
+        "--align needs whole models with their own tokenizers. Merge without it.",
+    )
+    settings = asked.settings | {"dtype": asked.settings["dtype"] or planned.dtype, "add_files": planned.write_files}
+    return _Request(planned.base, planned.experts, build_method(planned.method), settings, asked.alignment)
+
+
+def _from_model(
+    asked: _Request, model: str, drop: list[str] | None, has_data: bool, files: Any, trust_remote_code: bool
+) -> _Request:
     from lightning_merge.merging.revision import Revision
     from lightning_merge.store.merged import MergedFolder
 
+    require(
+        asked.has_default_method and not any(asked.settings.values()),
+        "--model merges with the settings that it recorded. To change them, merge afresh with --base and --experts.",
+    )
     earlier = MergedFolder(model, trust_remote_code)
     require("gmerging" not in earlier.record, f"{model} has adapters. Change its tasks with gmerge --model.")
-    require(experts or drop, "With --model, give --experts to add or replace tasks, or --drop to remove some.")
-    return Revision(earlier, base, experts, drop)
+    require(asked.experts or drop, "With --model, give --experts to add or replace tasks, or --drop to remove some.")
+    revision, alignment = Revision(earlier, asked.base, asked.experts, drop), asked.alignment
+    settings, tasks = revision.merge_settings, list(revision.experts)
+    if "alignment" in earlier.record:
+        alignment = revision.alignment_settings(tasks if has_data else list(named_files(files, tasks)))
+    return _Request(revision.base, revision.experts, build_method(settings.pop("method")), settings, alignment)

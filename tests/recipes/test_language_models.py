@@ -159,8 +159,8 @@ def test_a_merge_as_one_adapter_has_the_error_that_it_reports(family, rank):
         float(missed / changed) ** 0.5, abs=1e-4
     )
     key = next(key for key in merged if "mlp" in key and key.endswith("weight"))
-    best = torch.linalg.svdvals(merged[key] - origin[key])[rank:].norm()
-    assert (merged[key] - adapted[key]).norm() == pytest.approx(best, abs=1e-5)
+    best = torch.linalg.svdvals(merged[key] - origin[key])[rank:].norm().item()
+    assert (merged[key] - adapted[key]).norm().item() == pytest.approx(best, abs=1e-5)
 
 
 @pytest.mark.parametrize(
