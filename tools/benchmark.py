@@ -17,6 +17,7 @@ BENCHMARKS = {
     "molecules": "benchmarks.molecules:all_kernels",
     "predict": "benchmarks.molecules:prediction",
     "forest": "benchmarks.assays:against_forest",
+    "router": "benchmarks.assays:router",
     "coverage": "benchmarks.assays:coverage",
     "lora": "benchmarks.lora:adapters_against_full_models",
     "growth": "benchmarks.scale:growth",

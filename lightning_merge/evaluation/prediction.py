@@ -36,9 +36,14 @@ class TablePredictor:
                 problems[name] = error
         if not self.tasks:
             raise next(iter(problems.values()))
+        first = next(iter(self.tasks.values()))
+        self.reads_text = first.modality.has_tokens
         for name, problem in problems.items():
-            note(f"Skipping '{name}'. {problem}")
-        self.reads_text = next(iter(self.tasks.values())).modality.has_tokens
+            if self.reads_text:
+                note(f"Skipping '{name}'. {problem}")
+            else:  # any task can answer any molecule, whatever its column was called in training
+                self._add(name, heads[name], path, list(first.inputs))
+        self.tasks = {name: self.tasks[name] for name in heads if name in self.tasks}
         self.counts: Counter[str] = Counter()
 
     def _add(self, name: str, head: Task | None, path: str, inputs: list[str] | None) -> None:

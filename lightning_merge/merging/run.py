@@ -75,7 +75,7 @@ class MergeRun:
         self.folder = OutputFolder(out, OutputKind.MERGED, overwrite, files_of([origin, *opened.values()]))
         exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
         self.plan = MergePlan(origin, opened, self.method, others, exclude, dtype, own_poolers)
-        if len(opened) > 1 and not first_stage and obstacle_to_aligning(self.plan, self.method) is None:
+        if len(opened) > 1 and not (first_stage or add_files) and obstacle_to_aligning(self.plan, self.method) is None:
             note("These experts can be aligned: --align recovers most of what a merge loses, and needs no data.")
         if len(opened) > 1 and self.plan.layout.shared_pooler():
             note(

@@ -33,6 +33,10 @@ class PerTensor(MergeMethod):
         )
         self.default_others = method.default_others
 
+    @property
+    def others_scale(self) -> float:
+        return self.method.others_scale
+
     def takes(self, spec: TensorSpec) -> bool:
         return self.method.takes(spec)
 

@@ -57,7 +57,8 @@ class StoredModel:
         self, reference: str | Path, trust_remote_code: bool = False, router: Mapping[str, Any] | None = None
     ) -> None:
         self.reference = reference
-        self.merged = MergedFolder(reference, trust_remote_code) if find_merged(reference) else None
+        folder = find_merged(reference)
+        self.merged = MergedFolder(folder, trust_remote_code) if folder else None
         require(
             not router or (self.merged and "gmerging" in self.merged.record),
             f"{reference} has no router: only gmerge makes one.",

@@ -2,6 +2,7 @@
 
 import math
 import random
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -304,3 +305,11 @@ def test_an_sd_file_keeps_its_coordinates_and_a_workbook_trains(gnn, gmerged):
     finetune("t", gnn["base"], "t", train="t.xlsx", labels=["nM", "active"], log=["nM"], split_by="random", **ONE_EPOCH)
     weak, potent = load("t").predict("t", ["Cc1ccsc1Cc1ccccc1", "ClC1CC1Cc1ccccc1"])
     assert weak["nM"] > 200 > 100 > potent["nM"] and weak["active"] < 0.5 < potent["active"]
+
+
+def test_one_tasks_column_serves_every_task(gnn):
+    expert = shutil.copytree(gnn["experts"]["nitro"], "nitro")
+    tiny.edit_json("nitro/task.json", inputs=["structure"])
+    merge(gnn["base"], [gnn["experts"]["carbon"], expert], "merged")
+    [row] = tiny.read_csv(predict("merged", tiny.write_csv("in.csv", ["structure"], [["CCN"]]), "out.csv"))
+    assert list(row) == ["structure", "carbon:share", "nitro:has_n", "error"] and row["carbon:share"]

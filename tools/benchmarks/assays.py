@@ -108,3 +108,29 @@ def coverage() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         sets = {name: table for name, table in tables(Path(scratch)).items() if name in NUMBERS}
         print_intervals("random", [interval_rows(train(sets, Path(scratch), 0, split_by="random")[1])])
+
+
+def router() -> None:
+    """Where routing should help most: four related hormone-receptor assays of Tox21, with few molecules each."""
+    table = {
+        "train": str(data_root(None) / "moleculenet" / "tox21.csv.gz"),
+        "max_train_examples": 500,
+        "fingerprints": False,
+    }
+    sets = {label: table | {"labels": [label]} for label in ("NR-AR", "NR-AR-LBD", "NR-ER", "NR-ER-LBD")}
+    settings = {"off": {"enabled": False}} | {
+        str(each): {"enabled": True, "temperature": each} for each in (0.002, 0.01, 0.05, 0.3)
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        model = train(sets, Path(scratch), 0)[1]
+        rows = [
+            (
+                name,
+                *(
+                    f"{evaluate(model, split=split, router=own, bootstrap=0)['mean_score']:.1f}"
+                    for split in ("selection", "test")
+                ),
+            )
+            for name, own in settings.items()
+        ]
+    print_table("Mean ROC-AUC by the router's temperature", ["router", "selection", "test"], rows)
