@@ -56,6 +56,9 @@ class RecipeMerge:
         base_model = self._open(recipe.base_model) if recipe.base_model else None
         self._builder = recipe.tokenizer and VocabularyBuilder(recipe.tokenizer, inputs, base_model, self._open)
         self.base = self._assemble([base for base, _ in self._slices], None)
+        self.base.leads = bool(
+            getattr(self.base.tokenizer, "chat_template", None)
+        )  # a recipe's base is often the chat model
         self.experts: dict[str, TransformerCheckpoint] = {}
         for place in range(count):
             expert = self._assemble([experts[place] if experts else base for base, experts in self._slices], self.base)

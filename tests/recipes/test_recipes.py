@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,18 @@ def test_tokenizers_templates_and_dtypes():
         [{"role": "user", "content": "hi"}], tokenize=False, add_generation_prompt=True
     )
     assert text == "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_a_chat_model_as_the_base_keeps_its_template_and_its_end_token():
+    shutil.copytree("a", "talker")
+    Path("talker/chat_template.jinja").write_text(TEMPLATE)
+    tiny.edit_json("talker/generation_config.json", eos_token_id=7)
+    merge(
+        recipe={"models": [{"model": "b"}], "base_model": "talker", "merge_method": "slerp", "parameters": {"t": 0.5}},
+        out="out",
+    )
+    assert transformers.AutoTokenizer.from_pretrained("out").chat_template == TEMPLATE
+    assert tiny.read_json("out/generation_config.json")["eos_token_id"] == 7
 
 
 def test_one_changed_line_runs_our_method():

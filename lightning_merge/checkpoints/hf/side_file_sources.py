@@ -33,7 +33,7 @@ class SideFileSources:
         generates = (
             first.architecture.class_name == base.architecture.class_name or first.architecture.model.can_generate()
         )
-        self.generation = first if tokenizer is base and alike and generates else tokenizer
+        self.generation = first if tokenizer is base and alike and generates and not base.leads else tokenizer
         self._sentence_models = {task: files for task, each in experts.items() if (files := each.sentence_files())}
         self._sentence_modules_fit = self._check_sentence_models()
 

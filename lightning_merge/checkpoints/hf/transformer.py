@@ -40,6 +40,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
 
 class TransformerCheckpoint(Checkpoint):
     stored_config: StoredConfig
+    leads = False  # as a base: whether its tokenizer and generation settings win over the experts'
 
     def __init__(
         self, source: Source, weights: Weights, trust_remote_code: bool, base: "TransformerCheckpoint | None" = None

@@ -58,6 +58,8 @@ class Vocabulary:
         """
         largest = max(size or 0 for size in self.sizes)
         candidates = [each for each, size in zip(self.inputs, self.sizes, strict=True) if (size or 0) == largest]
+        if self.inputs[0].leads and candidates[0] is self.inputs[0]:
+            return self.inputs[0]
         base_template = _template(self.inputs[0].tokenizer)
         retrained = [each for each in candidates if _template(each.tokenizer) not in (None, base_template)]
         first, *others = (tokenizer_settings(each.tokenizer) for each in self.inputs[1:])
