@@ -26,7 +26,7 @@ def matches(pattern, *exempt):
 def test_only_kinds_and_modalities_ask_which_one_they_have():
     names = "|".join([*KINDS, *MODALITIES, *(kind.head for kind in KINDS.values() if kind.head)])
     classes = "|".join(each.__name__ for each in (*KINDS.values(), *map(type, MODALITIES.values())))
-    asking = rf"""(==|!=|\bin) \(?"({names})"|(==|!=|\bis|\bis not) (TEXT|MOLECULES)\b|isinstance\(.*\b({classes})\b"""
+    asking = rf"""(==|!=|\bin) \(?"({names})"|(==|!=|\bis|\bis not) (TEXT|MOLECULES)\b|isinstance\(.*\b(?<!nn\.)({classes})\b"""
     assert matches(asking, "tasks/kinds", "tasks/text", "tasks/molecules", "config_files.py") == []
     assert matches(asking)  # the pattern does find them
 

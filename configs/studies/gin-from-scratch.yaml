@@ -1,5 +1,5 @@
-# lightning-merge pretrain --conv gin --tasks tox21 toxcast sider clintox bbbp bace hiv muv --trainer.max_epochs 1 --out out/gin-base
 # lightning-merge study --config gin-from-scratch
+# First: lightning-merge pretrain --conv gin --tasks tox21 toxcast sider clintox bbbp bace hiv muv --trainer.max_epochs 1 --out out/gin-base
 # G-Merging on the poster's eight sets, for a GIN that is pre-trained here, and briefly.
 title: G-Merging on eight GIN experts
 out: out/gin-from-scratch

@@ -82,6 +82,10 @@ def merge(
     from lightning_merge.merging.hardware import Hardware
     from lightning_merge.merging.run import MergeRun
 
+    for name, value in {"base": base, "experts": experts}.items() if recipe is model is None else ():
+        require(
+            value is not None, f"merge needs --{name}, or a recipe, or --model to change an earlier merge. See --help."
+        )
     if out is None:
         raise UserError("merge needs --out. See --help.")
     require(model or not drop, "--drop needs --model, the merged model to drop the tasks from.")
@@ -93,10 +97,6 @@ def merge(
         request = _from_recipe(request, recipe, trust_remote_code)
     elif model is not None:
         request = _from_model(request, model, drop, bool(data), files, trust_remote_code)
-    require(
-        request.base is not None, "merge needs --base, or a recipe, or --model to change an earlier merge. See --help."
-    )
-    require(request.experts is not None, "merge needs --experts. See --help.")
     inputs, method, align = (request.base, request.experts), request.method, request.alignment is not None
     shared: dict[str, Any] = {"max_memory": max_memory, "overwrite": overwrite, "trust_remote_code": trust_remote_code}
     options = {**request.settings, **shared, "max_shard_size": max_shard_size}

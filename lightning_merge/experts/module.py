@@ -48,7 +48,7 @@ class ExpertModule(LightningModule):
         self.best_file: Path | None = None
         self._outputs: list[Outputs] = []
         self._has_trained = False
-        self.data: ExpertDataModule | None = None  # what it was last trained on
+        self.data: Any = None  # the training and the selection examples of its last fit, each with their targets
         self.provenance: dict[str, Any] = {}  # the base and the settings, for task.json
         self._input_files: list[str | Path] = []
 
@@ -128,7 +128,8 @@ class ExpertModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
-            self.data = self.trainer.datamodule  # type: ignore[attr-defined]
+            data = self.trainer.datamodule  # type: ignore[attr-defined]
+            self.data = data and (data.train, data.selection)  # not the DataModule, whose Trainer cannot be copied
 
     def on_train_start(self) -> None:
         if self.global_step == 0 and not self._has_trained and self.best_file is not None:

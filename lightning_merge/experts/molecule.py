@@ -14,7 +14,6 @@ from lightning_merge.checkpoints.task_record import FINGERPRINT_FILE
 from lightning_merge.defaults import INFERENCE_BATCH
 from lightning_merge.errors import require
 from lightning_merge.experts.calibration import blend, fit_kernel
-from lightning_merge.experts.data_module import ExpertDataModule
 from lightning_merge.experts.module import ExpertModule
 from lightning_merge.models.gnn import Predictor
 from lightning_merge.models.graphs import GraphBatch
@@ -72,11 +71,11 @@ class MoleculeExpertModule(ExpertModule):
     def write_network(self, folder: Path) -> None:
         write_gnn(folder, self.describe_network(), self.model.state_dict())
         if self.data is not None and (self.task.files or self.fingerprints):
-            self._calibrate(self.data, folder)
+            self._calibrate(folder)
 
     @torch.no_grad()
-    def _calibrate(self, data: ExpertDataModule, folder: Path) -> None:
-        (training, labels), (selection, targets) = data.train, data.selection
+    def _calibrate(self, folder: Path) -> None:
+        (training, labels), (selection, targets) = self.data
         was_training, batches = self.model.training, selection.inference_batches(INFERENCE_BATCH)
         self.model.eval()
         outputs = torch.cat([self(selection.batch(rows).to(self.device)).cpu() for rows in batches])

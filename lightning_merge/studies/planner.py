@@ -162,7 +162,9 @@ class Planner:
         )
         require(model.command == "gmerge" or not options.get("router"), "evaluate's router needs gmerge.")
         self._require_scorable(options)
-        places = {"experts": self.experts, "data": self.data}
+        places: dict[str, Any] = {"experts": self.experts, "data": self.data}
+        if split != "test":  # only the scores select, so nothing is resampled
+            places["bootstrap"] = 0
         return self._step("evaluate", label, options, self._row_hashes(options), places, model)
 
     def _require_scorable(self, options: Mapping[str, Any]) -> None:

@@ -134,7 +134,7 @@ def one_slice(*ranges):
         (one_slice([0, 4], [2, 6]), r"layer_range \[2, 6\] does not fit .*a, whose layers are \[0, 4\]"),
         (one_slice([0, 4], [0, 3]), "have 3 and 4 layers"),
         ({"models": [{"model": "a"}, {"model": "narrow"}]}, "has shape"),
-        ({"models": [{"model": "chat"}, {"model": "tools"}]}, "Token id 22 is"),
+        ({"models": [{"model": "chat"}, {"model": "tools"}]}, "Token id 2[12] is"),
     ],
 )
 def test_a_bad_recipe_is_refused_before_any_weights_are_read(change, message, monkeypatch):

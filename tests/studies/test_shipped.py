@@ -39,7 +39,10 @@ def stand_ins(base, assays, tmp_path_factory):
 
 def on_stand_ins(name, stand_ins):
     options = parse("study", ["--config", name])
-    return options | {"data": stand_ins[0], "base": stand_ins[1].get(options["base"][:3], stand_ins[1]["text"])}
+    return options | {
+        "data": stand_ins[0],
+        "base": stand_ins[1].get(options["base"].removeprefix("out/")[:3], stand_ins[1]["text"]),
+    }
 
 
 def shorten(value):
@@ -58,7 +61,7 @@ def test_every_study_passes_its_checks(name, stand_ins):
     assert read_config(name)["out"] == f"out/{name}"
 
 
-@pytest.mark.parametrize("name", [name for name in STUDIES if name.endswith("-paper")])
+@pytest.mark.parametrize("name", ["report-paper", "poster-gcn-paper"])  # GIN's has the same rows as GCN's
 def test_a_paper_scale_study_runs_a_few_steps(name, stand_ins):
     options = shorten(on_stand_ins(name, stand_ins))
     options["finetune"] = (options["finetune"] or {}) | {"trainer": {"max_steps": 2}}
@@ -66,7 +69,7 @@ def test_a_paper_scale_study_runs_a_few_steps(name, stand_ins):
         options["finetune"]["max_length"] = 32
     if options["merge"]:
         options["merge"]["method"]["steps"] = 2
-    results = study(**options | {"seeds": [0]})
+    results = study(**options | {"seeds": [0], "evaluate": {"bootstrap": 0}})
     for row in results["rows"].values():
         [variant] = row["variants"]
         assert list(variant["test"]["tasks"]) == list(options["experts"])

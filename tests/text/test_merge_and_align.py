@@ -51,7 +51,7 @@ def test_on_two_ranks(two, glue):
 
 def test_mistakes_are_refused_before_the_merge(two, monkeypatch):
     monkeypatch.delattr(MergeRun, "start")
-    language = tiny.save(tiny.llama(), "language")
+    language = tiny.save(tiny.llama(""), "language")
     Path("taken").mkdir()
     Path("taken/notes.txt").touch()
     for change, message in (

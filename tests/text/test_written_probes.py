@@ -73,7 +73,8 @@ def test_only_the_default_writer_may_be_missing(merged, monkeypatch):
         align(merged, "out", steps=0, examples=10)
     align(merged, "chosen", steps=0, examples=10, writer="none")
     tiny.assert_same_weights("out", "chosen")
-    assert tiny.read_json("out/merge.json")["alignment"] == tiny.read_json("chosen/merge.json")["alignment"]
+    records = [tiny.read_json(f"{each}/merge.json")["alignment"] for each in ("out", "chosen")]
+    assert [each.pop("asked")["writer"] for each in records] == [None, "none"] and records[0] == records[1]
 
 
 def test_damage_swaps_drops_or_repeats_one_word():
