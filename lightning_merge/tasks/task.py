@@ -196,9 +196,9 @@ class Task(Kind):
         """Targets drawn from the model's own predictions, for Fisher information. By default with Gaussian noise."""
         return self.values(outputs + torch.randn_like(outputs))
 
-    def order_in(self, head: "Task", classes: Sequence[str] | None) -> list[int]:
-        """For each of this task's outputs, its place among those of a head from elsewhere."""
-        return list(range(self.outputs))
+    def order_in(self, head: "Task", classes: Sequence[str] | None) -> list[int] | None:
+        """For each of this task's outputs, its place among those of a head from elsewhere. None if they are in order."""
+        return None
 
     def agreement(self, ours: Sequence[Tensor], experts: Sequence[Tensor]) -> float:
         """The correlation, as a mean over the outputs."""
