@@ -11,7 +11,7 @@ from lightning_merge.methods.base import Merged, MergeMethod, Size, Solver, Swee
 from lightning_merge.methods.linalg import svd
 from lightning_merge.methods.noise import uniform
 from lightning_merge.methods.task_vectors import TaskVectors
-from lightning_merge.specs import TensorSpec
+from lightning_merge.methods.wrapper import Wrapper
 
 
 @dataclass
@@ -26,8 +26,7 @@ class Options:
 
 
 @dataclass
-class WithOptions(MergeMethod):
-    method: MergeMethod
+class WithOptions(Wrapper):
     options: Options
 
     def __post_init__(self) -> None:
@@ -37,16 +36,8 @@ class WithOptions(MergeMethod):
             not boosts or method.stores == MergeMethod.stores,
             "boost needs one merged vector, and this method keeps one per task.",
         )
-        self.stores, self.matrices_only, self.by_rows = method.stores, method.matrices_only, method.by_rows
-        self.batched, self.whole_matrices = method.batched, method.whole_matrices or boosts
-        self.default_others = method.default_others
-
-    @property
-    def others_scale(self) -> float:
-        return self.method.others_scale
-
-    def takes(self, spec: TensorSpec) -> bool:
-        return self.method.takes(spec)
+        super().__post_init__()
+        self.stores, self.batched, self.whole_matrices = method.stores, method.batched, method.whole_matrices or boosts
 
     def check(self, tasks: Sequence[str]) -> None:
         self.method.check(tasks)
@@ -58,9 +49,6 @@ class WithOptions(MergeMethod):
         dropped = self._drop(tasks)
         solve = self.method.solver(dropped)
         return lambda block: self._boost(block, solve(dropped if block is tasks else self._drop(block)))
-
-    def merge(self, tasks: TaskVectors) -> Merged:
-        return self.solver(tasks)(tasks)
 
     def merge_batch(self, batch: Sequence[TaskVectors]) -> list[Merged]:
         return list(map(self._boost, batch, self.method.merge_batch([self._drop(tasks) for tasks in batch])))

@@ -6,18 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_merge.errors import UserError, require
-from lightning_merge.methods.base import Merged, MergeMethod, Size, Solver
+from lightning_merge.methods.base import MergeMethod, Size, Solver
 from lightning_merge.methods.sparse import SparseMethod
 from lightning_merge.methods.task_arithmetic import TaskArithmetic
 from lightning_merge.methods.task_vectors import TaskVectors
-from lightning_merge.specs import TensorSpec
+from lightning_merge.methods.wrapper import Wrapper
 
 
 @dataclass
-class PerTensor(MergeMethod):
+class PerTensor(Wrapper):
     """`changes` holds, by a tensor's key, the settings in which it differs from `method`, a dataclass."""
 
-    method: Any
     changes: Mapping[str, Mapping[str, Any]]
 
     def __post_init__(self) -> None:
@@ -26,19 +25,7 @@ class PerTensor(MergeMethod):
             type(method).survey is MergeMethod.survey and method.needs == "no data",
             "This method looks at the whole model at once, so its settings cannot differ from tensor to tensor.",
         )
-        self.matrices_only, self.by_rows, self.whole_matrices = (
-            method.matrices_only,
-            method.by_rows,
-            method.whole_matrices,
-        )
-        self.default_others = method.default_others
-
-    @property
-    def others_scale(self) -> float:
-        return self.method.others_scale
-
-    def takes(self, spec: TensorSpec) -> bool:
-        return self.method.takes(spec)
+        super().__post_init__()
 
     def flops(self, size: Size) -> float:
         return self.method.flops(size)
@@ -63,6 +50,3 @@ class PerTensor(MergeMethod):
 
     def solver(self, tasks: TaskVectors) -> Solver:
         return self._method_for(tasks.name).solver(tasks)
-
-    def merge(self, tasks: TaskVectors) -> Merged:
-        return self.solver(tasks)(tasks)
