@@ -24,6 +24,7 @@ rows:
   Fisher on texts: {merge: {method: fisher, own_poolers: true}}
   Aligned with no data, one pooler: {merge: {method: two_sided}, align: {}}
   Aligned with no data: {merge: *best, align: {}}
+  Aligned with no data, own biases: {merge: *best, align: {own_biases: true}}
   Aligned on texts: {merge: *best, align: {texts: true}}
   Control with no data: {merge: &unmerged {method: pretrained, own_poolers: true}, align: {}}
   Control on texts: {merge: *unmerged, align: {texts: true}}

@@ -27,5 +27,6 @@ rows:
   two_sided: {merge: &best {method: two_sided}}
   RegMean on texts: {merge: {method: regmean}}
   Aligned with no data: {merge: *best, align: {}}
+  Aligned with no data, own biases: {merge: *best, align: {own_biases: true}}
   Aligned on texts: {merge: *best, align: {texts: true}}
   Control with no data: {merge: {method: pretrained}, align: {}}

@@ -63,13 +63,13 @@ class Aligner:
         ridge: float | None,
         max_memory: int | str | None,
         trainer: Mapping[str, Any] | None,
+        own_biases: bool,
         **settings: Any,
     ) -> None:
         """The tasks without `texts` get probes, which need the `base`. `settings` are DistilModule's."""
-        asked = {
-            "steps": settings["steps"],
-            "writer": writer,
-        }  # None where the inputs decide, as they must again in a revision
+        # None where the inputs decide, as they must again in a revision.
+        asked = {"steps": settings["steps"], "writer": writer}
+        bias_names = self._bias_names() if own_biases else []
         if settings["steps"] is None:
             settings["steps"] = _STEPS["texts" if texts else "probes"]
         seed = settings["seed"]
@@ -94,6 +94,7 @@ class Aligner:
             self._before[task] = self.targets[task].agreement(self.model[task])
         facts = {
             **settings,
+            **({"own_biases": True} if own_biases else {}),
             "examples": examples,
             "inputs": {task: "texts" if task in texts else "probes" for task in experts},
             "writers": {task: each.writer for task, each in probes.items() if each.writer},
@@ -102,10 +103,16 @@ class Aligner:
             "inputs": [self.merged.backbone.digest(), [each.fingerprint() for each in texts.values()]],
             "settings": facts,
         }
-        module = DistilModule(self.model, self.linear_names, self.targets, **settings)
+        module = DistilModule(self.model, self.linear_names, self.model.unshare(bias_names), self.targets, **settings)
         run.fit(
             module, None, identity, lambda staged: self._write(staged, ridge, facts | {"asked": asked}, device), seed
         )
+
+    def _bias_names(self) -> list[str]:
+        shared = self.model.backbone
+        names = [bias for name in self.linear_names if (bias := name.removesuffix("weight") + "bias") in shared]
+        require(names, "This model's linear layers have no biases. Leave out --own_biases.")
+        return names
 
     def _tokenize(self, task: str, texts: Rows) -> Tokens:
         tokens = self.model.tokens(task, texts.inputs)

@@ -16,6 +16,7 @@ from lightning_merge.training.batches import Batch
 from lightning_merge.training.every_task import EveryTaskModule
 
 _MAP_RIDGE, _MAP_INPUTS = 1.0, 160
+_BIAS_RATE = 40  # times the weights': a bias moves its output far less than a row of weights does
 
 
 class DistilModule(EveryTaskModule):
@@ -31,6 +32,7 @@ class DistilModule(EveryTaskModule):
         self,
         model: MultiTaskModel,
         names: Sequence[str],
+        biases: Sequence[Tensor],
         expert_targets: Mapping[str, ExpertTargets],
         steps: int,
         lr: float,
@@ -43,6 +45,7 @@ class DistilModule(EveryTaskModule):
         self.__dict__["model"] = model.requires_grad_(False)  # not a submodule: a checkpoint needs only what trains
         backbone = model.backbone
         self.weights = nn.ParameterList(backbone[name].requires_grad_() for name in names)
+        self.biases = nn.ParameterList(each.requires_grad_() for each in biases)  # each of one task
         self.expert_targets, self.lr, self.logit_weight = expert_targets, lr, logit_weight
         self.lean = lean
         self.state_maps = {
@@ -78,13 +81,15 @@ class DistilModule(EveryTaskModule):
         losses = {f"distil/{task}": loss(task, each) for task, each in batch.items()}
         self.log_dict(losses, batch_size=self.batch_size)
         # A weight that no task uses, such as a pooler under token heads, still owes DDP a gradient.
-        return torch.stack(list(losses.values())).sum() + 0 * sum(weight.flatten()[0] for weight in self.weights)
+        return torch.stack(list(losses.values())).sum() + 0 * sum(weight.flatten()[0] for weight in self.parameters())
 
     def configure_optimizers(self) -> Any:
+        groups: Any = [{"params": self.weights}]
+        groups += [{"params": self.biases, "lr": _BIAS_RATE * self.lr}] if self.biases else []
         if self.lean:
-            optimizer = Adafactor(self.weights, lr=self.lr, relative_step=False, scale_parameter=False)
+            optimizer = Adafactor(groups, lr=self.lr, relative_step=False, scale_parameter=False)
         else:
-            optimizer = torch.optim.Adam(self.weights, lr=self.lr, betas=(0.8, 0.999), fused=True)
+            optimizer = torch.optim.Adam(groups, lr=self.lr, betas=(0.8, 0.999), fused=True)
         warmup = max(1, self.steps // 10)
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: min((step + 1) / warmup, 1 - step / max(1, self.steps))

@@ -35,6 +35,8 @@ def write_aligned(
     record["diagnostics"] = {**record["diagnostics"], "interference": {}, "interference_by_matrix": {}}
     if "texts" in facts["inputs"].values() and record["needs"] == "no data":
         record["needs"] = "unlabelled data"
+    if facts.get("own_biases"):
+        record["stores"] = "a head and biases"
     write_description(folder, record)
     with SummaryWriter(str(folder / "logs")) as board:
         for task, each in found.items():

@@ -24,6 +24,7 @@ def align(
     batch_size: int = defaults.ALIGNING_BATCH,
     logit_weight: float = 1.0,
     ridge: float | None = None,
+    own_biases: bool = False,
     max_memory: int | str | None = None,
     base: str | None = None,
     experts: list[str] | dict[str, str] | None = None,
@@ -51,6 +52,8 @@ def align(
         logit_weight: The weight of the logits' error in the loss, beside that of the activations that each head reads.
         ridge: The ridge penalty of the regression that refits each head. By default 0.3 on texts, 1 on written probes,
             and 3 on random ones.
+        own_biases: Train each task's own copy of the linear layers' biases too. That keeps more of tasks that conflict,
+            but each task then needs its own pass of the backbone.
         max_memory: A budget for each rank, such as 8GB. If Adam's state does not fit, a leaner optimizer is used.
         base: Where the base is now, if it has moved since the merge.
         experts: NAME=PATH says where an expert is now, if it has moved since the merge.
@@ -90,8 +93,8 @@ def align(
     settings = {"steps": steps, "lr": lr, "batch_size": batch_size, "seed": seed}
     if isinstance(aligner, LanguageAligner):
         require(
-            writer is ridge is None and logit_weight == 1,
-            "--writer, --ridge and --logit_weight are not for language models.",
+            writer is ridge is None and logit_weight == 1 and not own_biases,
+            "--writer, --ridge, --logit_weight and --own_biases are not for language models.",
         )
         aligner.run(folder, opened, rows, examples, trainer, **settings)
     else:
@@ -105,6 +108,7 @@ def align(
             ridge,
             max_memory,
             trainer,
+            own_biases,
             **settings,
             logit_weight=logit_weight,
         )

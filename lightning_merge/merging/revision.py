@@ -7,7 +7,7 @@ from lightning_merge.checkpoints.opening import Experts, open_experts
 from lightning_merge.errors import UserError, require, unknown
 from lightning_merge.store.merged import MergedFolder
 
-_ALIGNMENT_SETTINGS = ("examples", "steps", "lr", "batch_size", "logit_weight", "ridge", "seed")
+_ALIGNMENT_SETTINGS = ("examples", "steps", "lr", "batch_size", "logit_weight", "ridge", "own_biases", "seed")
 
 
 class Revision:

@@ -1,6 +1,6 @@
 """transformers models that share one backbone."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -50,6 +50,7 @@ class TextModel(MultiTaskModel):
     def of_merged(cls, merged: MergedFolder, router: Mapping[str, Any] | None = None) -> Self:
         model = cls()
         shared: dict[str, Tensor] = {}
+        apart = []  # the tasks with tensors of their own before the pooler, which can share no pass
         for task in merged.tasks:
             head = cast(TransformerHead, merged.head(task))
             state = {}
@@ -63,6 +64,10 @@ class TextModel(MultiTaskModel):
             names = {head.architecture.find(key): key for key in model[task].state_dict()}
             specs = [spec for spec in head.specs().values() if spec.name in names]
             model._places[task] = {spec.name: (names[spec.name], head.is_shared(spec)) for spec in specs}
+            slots = head.architecture.backbone
+            if any(name in slots and not slots[name].in_pooler for name in head.weights.tensors):
+                apart.append(task)
+        model._groups |= {task: -1 - number for number, task in enumerate(apart)}
         # One Parameter object per tensor, or .to(device) would copy the backbone for each task.
         parameters: dict[tuple[int, tuple[int, ...]], nn.Parameter] = {}
         for module in model.modules():
@@ -157,6 +162,18 @@ class TextModel(MultiTaskModel):
 
     def head(self, task: str) -> dict[str, Tensor]:
         return self._tensors(task, shared=False)
+
+    def unshare(self, names: Collection[str]) -> list[Tensor]:
+        """Moves a copy of each of these shared tensors into every task's head, and returns the copies."""
+        copies: list[Tensor] = []
+        for task, places in self._places.items():
+            for name in (name for name in names if name in places and places[name][1]):
+                key = places[name][0]
+                module, _, leaf = key.rpartition(".")
+                copies.append(nn.Parameter(self[task].get_parameter(key).detach().clone()))
+                setattr(self[task].get_submodule(module), leaf, copies[-1])
+                places[name] = key, False
+        return copies
 
     def features(self, task: str, batch: Mapping[str, Tensor]) -> Tensor:
         network = self[task]

@@ -54,6 +54,7 @@ _SET_BY_STUDY = {
     ),
 }
 _WITHOUT_EFFECT = {"checkpoint_every", "max_shard_size", "align"}
+_HASHED_IF_SET = {"own_biases"}  # so that the steps of stored studies keep their names
 _DESCRIPTIONS = ("config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json")
 _OPEN_GROUPS = {"method", "router", "trainer"}
 
@@ -245,6 +246,7 @@ class Planner:
             if settings["others"] is None and method.default_others == "base":
                 settings["others"] = "base"
         ignored = _WITHOUT_EFFECT | ({"devices", "accelerator"} if command == "evaluate" else set())
+        ignored |= {key for key in _HASHED_IF_SET if not settings.get(key)}
         settings = {key: value for key, value in settings.items() if value is not None and key not in ignored}
         # The experts' order counts: a list of weights follows it.
         order = list(self.experts) if command != "finetune" else None

@@ -170,3 +170,17 @@ def test_what_cannot_be_aligned_is_refused(bert):
     align("orphan", "out", experts=["moved"], steps=0)
     with pytest.raises(UserError, match="already aligned"):
         align("out", "again")
+
+
+def test_own_biases_reach_every_way_of_serving(merged, glue):
+    align(merged, "out", data=glue, own_biases=True, examples=40, steps=4, lr=3e-3)
+    model, texts = load("out"), ["a good film", "the cat sat"]
+    name = next(name for name in model.head("cola") if name.endswith("query.bias"))
+    assert name not in model.backbone and not torch.equal(model.head("cola")[name], model.head("sst2")[name])
+    export("out", "single", "cola")
+    alone = tiny.load_cleanly("single", "SequenceClassification")(tiny.IDS).logits
+    # As in a traced graph, which takes for granted that shared modules get the same inputs.
+    networks = model.one_pass(["sst2", "cola"]).networks(compare=False)
+    torch.testing.assert_close([networks[task](tiny.IDS).logits for task in networks][1], alone)
+    together = model.predict_all(texts, ["sst2", "cola"], probabilities=True)
+    assert [row["cola"] for row in together] == model.predict("cola", texts, probabilities=True)
