@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_merge.methods.base import Merged, Size
-from lightning_merge.methods.linalg import add_gram, inner, mirror, reciprocal
+from lightning_merge.methods.linalg import add_gram, gram, inner, mirror, reciprocal
 from lightning_merge.methods.task_vectors import TaskVectors
 from lightning_merge.methods.weighted import WeightedMethod
 
@@ -23,6 +23,7 @@ class Constraint:
     matrix: Tensor
     is_root: bool
     importance: Tensor | float = 1.0
+    is_task_vector: bool = False  # whether the root is τᵢ itself
 
     @cached_property
     def size(self) -> Tensor:
@@ -32,6 +33,19 @@ class Constraint:
     @cached_property
     def weight(self) -> Tensor:
         return self.importance * reciprocal(self.size)
+
+    @cached_property
+    def row_gram(self) -> Tensor:
+        """matrix·matrixᵀ, for a root."""
+        return gram(self.matrix.T)
+
+    def add_own_pull(self, total: Tensor, vector: Tensor, rows: slice) -> None:
+        """Adds vector·Aᵢ to `total`, where `vector` is these `rows` of τᵢ."""
+        if not self.is_root:
+            total.addmm_(vector, self.matrix * self.weight)
+        else:
+            overlaps = self.row_gram[rows] if self.is_task_vector else vector @ self.matrix.T
+            total.addmm_(overlaps * self.weight, self.matrix)
 
     def apply(self, rows: Tensor) -> Tensor:
         """Multiplies `rows` by Aᵢ from the right."""
@@ -52,15 +66,15 @@ class Constraints:
     def __init__(self, tasks: TaskVectors, importance: Tensor | None = None) -> None:
         self.shares: Tensor | None = None  # of each task vector in τ₀, if that is not their sum
         rows, self.width = tasks.shape
-        self.device = tasks.device
-        wide = _is_wide(rows, self.width)
+        self.device, self._first_row = tasks.device, tasks.first_row
+        wide = is_wide(rows, self.width)
         self.each: list[Constraint] = []
         for expert, factors in enumerate(tasks.factors):
             if factors is not None:
                 up, down = factors
                 self.each.append(Constraint(torch.linalg.qr(up, mode="r").R @ down, is_root=True))
             elif wide:
-                self.each.append(Constraint(tasks.stacked[expert], is_root=True))
+                self.each.append(Constraint(tasks.stacked[expert], is_root=True, is_task_vector=True))
             else:
                 self.each.append(Constraint(torch.zeros(self.width, self.width, device=self.device), is_root=False))
         full = {expert: each.matrix for expert, each in enumerate(self.each) if not each.is_root}
@@ -104,6 +118,13 @@ class Constraints:
         """τ₀, the merged task vector that the solve starts from."""
         return block.stacked.sum(0) if self.shares is None else torch.tensordot(self.shares, block.stacked, 1)
 
+    def add_own_pulls(self, total: Tensor, block: TaskVectors) -> Tensor:
+        """Adds Σ τᵢAᵢ to `total`."""
+        first = block.first_row - self._first_row
+        for vector, each in zip(block.stacked, self.each, strict=True):
+            each.add_own_pull(total, vector, slice(first, first + block.shape[0]))
+        return total
+
     def expand(self, block: TaskVectors) -> Expansion:
         start = self.start(block)
         slope, loss = torch.zeros_like(start), start.new_zeros(())
@@ -115,13 +136,13 @@ class Constraints:
         return Expansion(start, slope, loss)
 
 
-def _is_wide(rows: int, columns: int) -> bool:
+def is_wide(rows: int, columns: int) -> bool:
     return 2 * rows < columns
 
 
 def setup_flops(size: Size) -> float:
     experts, rows, columns = size
-    return experts * rows * columns * (columns + (4.0 * rows if _is_wide(rows, columns) else 2.0 * columns))
+    return experts * rows * columns * (columns + (4.0 * rows if is_wide(rows, columns) else 2.0 * columns))
 
 
 @dataclass
@@ -137,6 +158,6 @@ class ConstraintMethod(WeightedMethod):
     def values_held(self, size: Size, block_rows: int) -> int:
         """The peak holds the constraints, C and its Cholesky factor, and the working copies of one block of rows."""
         experts, rows, columns = size
-        if _is_wide(rows, columns):
+        if is_wide(rows, columns):
             return (experts + 1) * rows * columns + 2 * columns**2 + 9 * block_rows * columns
         return (experts + 2) * columns**2 + (experts + 9) * block_rows * columns

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lightning_merge.specs import row_blocks
 
-_PANEL = 256
+_PANEL = 128
+_CHECKED_STEPS = (64, 128, 256)  # off the CPU, a look at the residual waits for the device
 
 
 def panels(width: int, device: torch.device) -> list[slice]:
@@ -33,6 +34,33 @@ def gram(matrix: Tensor) -> Tensor:
     return mirror(add_gram(matrix.new_zeros(matrix.shape[1], matrix.shape[1]), matrix))
 
 
+def factor_in_place(matrix: Tensor) -> bool:
+    """Puts the Cholesky factor L in the lower block triangle. False if the matrix is not positive definite.
+
+    Panel by panel, most of the work is matrix products, which a CPU does far faster than LAPACK's own steps.
+    """
+    failures = []
+    for part in panels(len(matrix), matrix.device):
+        matrix[part.start :, part].addmm_(matrix[part.start :, : part.start], matrix[part, : part.start].T, alpha=-1)
+        corner, failure = torch.linalg.cholesky_ex(matrix[part, part])
+        matrix[part, part] = corner
+        matrix[part.stop :, part] = torch.linalg.solve_triangular(corner, matrix[part.stop :, part].T, upper=False).T
+        failures.append(failure)
+    return not torch.stack(failures).any()
+
+
+def divide_by_factor(rows: Tensor, factor: Tensor) -> Tensor:
+    """rows·(LLᵀ)⁻¹, for the L of `factor_in_place`."""
+    result, parts = rows.clone(memory_format=torch.contiguous_format), panels(len(factor), factor.device)
+    for part in parts:
+        result[:, part].addmm_(result[:, : part.start], factor[part, : part.start].T, alpha=-1)
+        result[:, part] = torch.linalg.solve_triangular(factor[part, part], result[:, part].T, upper=False).T
+    for part in reversed(parts):
+        result[:, part].addmm_(result[:, part.stop :], factor[part.stop :, part], alpha=-1)
+        result[:, part] = torch.linalg.solve_triangular(factor[part, part].T, result[:, part].T, upper=True).T
+    return result
+
+
 def inner(first: Tensor, second: Tensor) -> Tensor:
     return torch.dot(first.flatten(), second.flatten())
 
@@ -44,7 +72,7 @@ def reciprocal(values: Tensor) -> Tensor:
 
 def significant(values: Tensor, size: int) -> Tensor:
     """Which singular values or eigenvalues stand above float32's rounding. The others have arbitrary directions."""
-    return values > values.max() * size * torch.finfo(values.dtype).eps
+    return values > values.amax(-1, keepdim=True).clamp(min=0) * size * torch.finfo(values.dtype).eps
 
 
 def svd(matrix: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -67,25 +95,39 @@ def leading_triplets(matrix: Tensor, count: int | None = None) -> tuple[Tensor, 
     return matrix @ right / values, values, right.T
 
 
+def eigh(symmetric: Tensor) -> tuple[Tensor, Tensor]:
+    """torch.linalg.eigh, which MPS lacks."""
+    values, vectors = torch.linalg.eigh(symmetric.cpu() if symmetric.is_mps else symmetric)
+    return values.to(symmetric.device), vectors.to(symmetric.device)
+
+
 def eigenpairs(symmetric: Tensor) -> tuple[Tensor, Tensor]:
     """The significant eigenvalues, largest first, and their vectors as columns."""
-    values, vectors = torch.linalg.eigh(symmetric.cpu() if symmetric.is_mps else symmetric)
-    kept = significant(values.clamp(min=0), 16)
-    return values[kept].flip(0).to(symmetric.device), vectors[:, kept].flip(1).to(symmetric.device)
+    values, vectors = eigh(symmetric)
+    count = int(significant(values, 16).sum())
+    return values.flip(0)[:count], vectors.flip(1)[:, :count]
 
 
 def conjugate_gradients(times: Callable[[Tensor], Tensor], target: Tensor, diagonal: Tensor, steps: int) -> Tensor:
-    """x with times(x) = target, for a positive definite operator with this diagonal. It stops at float32's precision."""
+    """x with times(x) = target, for a positive definite operator with this diagonal.
+
+    The first axis holds separate problems. Each stops at float32's precision.
+    """
+
+    def dot(first: Tensor, second: Tensor) -> Tensor:
+        return torch.linalg.vecdot(first.flatten(1), second.flatten(1)).view(-1, *[1] * (target.ndim - 1))
+
     solution, residual = torch.zeros_like(target), target.clone()
     direction = residual / diagonal
-    size = first = inner(residual, direction)
-    for _ in range(steps):
-        if size <= 1e-14 * first:
+    size = first = dot(residual, direction)
+    for step in range(steps):
+        unsolved = size > 1e-14 * first
+        if (target.device.type == "cpu" or step in _CHECKED_STEPS) and not unsolved.any():
             break
         image = times(direction)
-        length = size / inner(direction, image)
+        length = torch.where(unsolved, size / dot(direction, image), 0)
         solution.addcmul_(direction, length)
         scaled = residual.addcmul_(image, -length) / diagonal
-        size, earlier = inner(residual, scaled), size
-        direction = scaled.addcmul_(direction, size / earlier)
+        size, earlier = dot(residual, scaled), size
+        direction = scaled.addcmul_(direction, torch.where(unsolved, size / earlier, 0))
     return solution

@@ -41,7 +41,7 @@ class WeightedMethod(MergeMethod):
         )
 
     def weights_for(self, tasks: TaskVectors) -> Tensor:
-        return per_expert(self.weights, tasks.names).to(tasks.device)
+        return per_expert(self.weights, tasks.names).to(tasks.device, non_blocking=True)
 
     def weighted_sum(self, tasks: TaskVectors) -> Tensor:
         return (

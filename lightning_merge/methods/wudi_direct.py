@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,7 +8,7 @@ from torch import Tensor
 from lightning_merge.errors import UserError, require
 from lightning_merge.methods.base import Merged, Size, Solver
 from lightning_merge.methods.constraints import ConstraintMethod, Constraints, setup_flops
-from lightning_merge.methods.linalg import gram, inner
+from lightning_merge.methods.linalg import divide_by_factor, factor_in_place, gram, inner
 from lightning_merge.methods.task_vectors import TaskVectors
 
 
@@ -24,38 +25,49 @@ class WudiDirect(ConstraintMethod):
         require(self.ridge > 0, f"wudi_direct: ridge must be above 0, not {self.ridge}.")
 
     def solver(self, tasks: TaskVectors) -> Solver:
-        return self.solver_for(Constraints(tasks, self.weights_for(tasks)), tasks)
+        return self._solver(Constraints(tasks, self.weights_for(tasks)), tasks)
 
-    def solver_for(self, constraints: Constraints, tasks: TaskVectors) -> Solver:
-        damping = self.ridge * torch.where(constraints.trace > 0, constraints.trace, 1) / constraints.width
+    def _damping(self, constraints: Constraints) -> Tensor:
+        return self.ridge * torch.where(constraints.trace > 0, constraints.trace, 1) / constraints.width
+
+    def _solver(self, constraints: Constraints, tasks: TaskVectors) -> Solver:
+        damping = self._damping(constraints)
         if constraints.rank < constraints.width:
             root = constraints.root()
             return partial(_solve_low_rank, constraints, root, self._factor(gram(root.T), damping, tasks), damping)
         return partial(_solve, constraints, self._factor(constraints.curvature(), damping, tasks), damping)
 
+    def vector_solver(self, constraints: Constraints, tasks: TaskVectors) -> Callable[[TaskVectors], Tensor]:
+        """τ without its loss, which is quicker: τ = (λτ₀ + Σ τᵢAᵢ)(C + λI)⁻¹."""
+        if constraints.rank < constraints.width:
+            solve = self._solver(constraints, tasks)
+            return lambda block: solve(block).vector
+        damping = self._damping(constraints)
+        factor = self._factor(constraints.curvature(), damping, tasks)
+        return lambda block: divide_by_factor(
+            constraints.add_own_pulls(constraints.start(block).mul_(damping), block), factor
+        )
+
     def _factor(self, matrix: Tensor, damping: Tensor, tasks: TaskVectors) -> Tensor:
         matrix.diagonal().add_(damping)
-        factor, failed = torch.linalg.cholesky_ex(matrix.T)  # symmetric, and LAPACK wants columns
-        if failed:
+        if not factor_in_place(matrix):
             raise UserError(f"The ridge {self.ridge} is too small to solve {tasks.name} in float32. Raise it.")
-        return factor
+        return matrix
 
     def flops(self, size: Size) -> float:
         order = min(size.columns, size.experts * size.rows)
         return setup_flops(size) + order**3 / 3 + 2.0 * size.rows * order**2
 
 
-def _divide(rows: Tensor, factor: Tensor) -> Tensor:
-    """rows·(LLᵀ)⁻¹. Unlike cholesky_solve, this makes no copy of L."""
-    half = torch.linalg.solve_triangular(factor, rows.T, upper=False)
-    return torch.linalg.solve_triangular(factor.T, half, upper=True).T
+def _loss_curve(before: Tensor, after: Tensor) -> dict[str, dict[int, float]]:
+    return {"loss": dict(enumerate(torch.stack([before, after]).tolist()))}
 
 
 def _solve(constraints: Constraints, factor: Tensor, damping: Tensor, block: TaskVectors) -> Merged:
     start, slope, loss = constraints.expand(block)
-    step = _divide(slope, factor)
+    step = divide_by_factor(slope, factor)
     gain = inner(slope, step) + damping * inner(step, step)
-    return Merged(start.sub_(step), {"loss": {0: float(loss), 1: float(loss - gain)}})
+    return Merged(start.sub_(step), _loss_curve(loss, loss - gain))
 
 
 def _solve_low_rank(
@@ -74,6 +86,6 @@ def _solve_low_rank(
     else:
         start = constraints.start(block)
         residual = torch.cat([(start - own) @ piece.T for own, piece in zip(block.stacked, pieces, strict=True)], dim=1)
-    step = _divide(residual, factor)
-    losses = {0: float(inner(residual, residual)), 1: float(damping**2 * inner(step, step))}
-    return Merged(start.addmm_(step, root, alpha=-1), {"loss": losses})
+    step = divide_by_factor(residual, factor)
+    curves = _loss_curve(inner(residual, residual), damping**2 * inner(step, step))
+    return Merged(start.addmm_(step, root, alpha=-1), curves)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lightning_merge import TaskVectors
-from lightning_merge.methods import build_method
+from lightning_merge.methods import build_method, linalg
 from lightning_merge.methods.linalg import conjugate_gradients
 from tests.methods import oracles
 from tests.methods.helpers import random_vectors, relative_error, solve
@@ -56,7 +56,15 @@ def test_the_logged_loss_is_the_objective():
 
 def test_conjugate_gradients_solve_a_system_in_as_many_steps_as_unknowns():
     torch.manual_seed(0)
-    root, target = torch.randn(9, 6).double(), torch.randn(6).double()
-    matrix = root.T @ root
-    found = conjugate_gradients(matrix.mv, target, matrix.diagonal(), 6)
+    root, target = torch.randn(3, 9, 6).double(), torch.randn(3, 6, 1).double()
+    target[1] = 0  # solved from the start, while the others go on
+    matrix = root.mT @ root
+    found = conjugate_gradients(matrix.matmul, target, matrix.diagonal(dim1=1, dim2=2)[..., None], 6)
     torch.testing.assert_close(found, torch.linalg.solve(matrix, target))
+
+
+@pytest.mark.parametrize("shape", [(30, 27), (14, 30)])
+def test_a_matrix_of_several_panels_matches_the_oracle(shape, monkeypatch):
+    monkeypatch.setattr(linalg, "_PANEL", 8)
+    vectors = random_vectors((shape[0], 4), seed=1) @ random_vectors((4, shape[1]), seed=2) * 50
+    assert relative_error(solve({"name": "two_sided", "rank": 4}, vectors), oracles.two_sided(vectors, rank=4)) < 1e-3
