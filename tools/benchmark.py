@@ -20,6 +20,7 @@ BENCHMARKS = {
     "router": "benchmarks.assays:router",
     "coverage": "benchmarks.assays:coverage",
     "lora": "benchmarks.lora:adapters_against_full_models",
+    "language": "benchmarks.language:against_recipes",
     "growth": "benchmarks.scale:growth",
     "ranks": "benchmarks.scale:ranks",
     "billion": "benchmarks.scale:billion",
