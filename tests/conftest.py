@@ -9,6 +9,9 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.devices.simulated import simulated_cuda
+
+pytest_plugins = ["tests.text.fixtures", "tests.molecules.fixtures"]
 
 REAL_DATA = os.environ.get("LIGHTNING_MERGE_DATA")
 torch.set_num_threads(1)
@@ -16,8 +19,6 @@ torch.set_num_threads(1)
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
         if item.get_closest_marker("data") and not REAL_DATA:
             item.add_marker(pytest.mark.skip(reason="LIGHTNING_MERGE_DATA is unset"))
 
@@ -34,6 +35,20 @@ def isolated_environment(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def simulation():
+    if torch.cuda.is_available():
+        pytest.skip("there is a real CUDA device")
+    with simulated_cuda() as device:
+        yield device
+
+
+@pytest.fixture(autouse=True)
+def some_gpu(request):
+    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
+        request.getfixturevalue("simulation")
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,7 @@ import pytest
 
 from lightning_merge import TextExpertModule, UserError, evaluate, finetune, gmerge, load, merge
 from tests import tiny
-from tests.molecules.conftest import assays, gnn  # noqa: F401
-from tests.text.conftest import sentences
+from tests.text.fixtures import sentences
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_merge.errors.InputWarning")
 TEXT_BASE, GRAPH_BASE = "sentence-transformers/all-MiniLM-L6-v2", "gcn_supervised_contextpred"
@@ -32,7 +31,7 @@ def test_a_text_expert():
     finetune("mood", base, "experts/mood", train="reviews.csv", inputs=["text"], labels=["mood"], overwrite=True)
 
 
-def test_a_molecular_expert(gnn, assays):  # noqa: F811
+def test_a_molecular_expert(gnn, assays):
     Path("assay.csv").write_text(Path(assays).read_text().replace("has_cl", "toxic"))
     run_example("MoleculeExpertModule.for_task", gnn["base"])
     assert evaluate("assays/toxic")["mean_score"] > 90
@@ -50,7 +49,7 @@ def test_a_merge_equals_the_commands(bert):
     tiny.assert_same_weights("merged", merge(bert["base"], experts, "expected", own_poolers=True), atol=1e-5)
 
 
-def test_g_merging_equals_the_commands(gnn):  # noqa: F811
+def test_g_merging_equals_the_commands(gnn):
     for name, task in (("toxic", "chloro"), ("soluble", "carbon")):
         shutil.copytree(gnn["experts"][task], f"assays/{name}")
     run_example("GMergingModule.for_experts", gnn["base"], **{"steps=250": "steps=10"})

@@ -13,7 +13,7 @@ from lightning_merge import UserError, load, merge
 from lightning_merge.tasks.registry import MODALITIES
 from lightning_merge.tasks.task import KINDS
 from tests import tiny
-from tests.text.conftest import sentences
+from tests.text.fixtures import sentences
 
 PACKAGE = tiny.ROOT / "lightning_merge"
 

@@ -8,7 +8,7 @@ import pytest
 from lightning_merge import UserError, align, merge
 from lightning_merge.cli import main
 from tests import tiny
-from tests.text.conftest import sentences
+from tests.text.fixtures import sentences
 
 SETTINGS = {
     "method": {"name": "ties", "density": 0.4, "dare": 0.1},

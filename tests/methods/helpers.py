@@ -25,7 +25,7 @@ def solve(choice, tasks):
     method = build_method(choice)
     tasks = tasks if isinstance(tasks, TaskVectors) else TaskVectors.of(tasks)
     method.check(tasks.names)
-    method.survey(lambda statistic: statistic(tasks))
+    method.survey(lambda statistic: statistic(tasks).cpu())
     solver = method.solver(tasks)
     return torch.cat([solver(block).vector for block in tasks.blocks()])
 
@@ -36,4 +36,4 @@ def tolerance(name):
 
 
 def relative_error(actual, expected):
-    return float((actual.double().cpu() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))
+    return float((actual.cpu().double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30))

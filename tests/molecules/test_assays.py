@@ -26,7 +26,7 @@ from lightning_merge.tasks.molecules.featurise import parse
 from lightning_merge.tasks.molecules.modality import MOLECULES
 from lightning_merge.tasks.registry import task_from_record
 from tests import tiny
-from tests.molecules.conftest import SMILES, carbon_share
+from tests.molecules.fixtures import SMILES, carbon_share
 
 SPLITS = ["train", "selection", "test"]
 ONE_EPOCH = {"trainer": {"max_epochs": 1}}

@@ -8,7 +8,7 @@ from lightning_merge.models.gnn import Encoder
 from lightning_merge.models.twd import twd
 from lightning_merge.tasks.molecules.examples import Molecules
 from tests import tiny
-from tests.molecules.conftest import SMILES
+from tests.molecules.fixtures import SMILES
 
 
 def test_graphsage_is_not_taken_for_a_gcn():

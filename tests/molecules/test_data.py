@@ -26,7 +26,7 @@ from lightning_merge.tasks.molecules.splits import scaffold_split
 from lightning_merge.tasks.own_tasks import define_task
 from lightning_merge.tasks.public import moleculenet as datasets
 from tests import tiny
-from tests.molecules.conftest import SMILES
+from tests.molecules.fixtures import SMILES
 
 SPLITS = ["train", "selection", "test"]
 BINARY = Binary("t", MOLECULES, ("smiles",), ("a", "b", "c"))

@@ -13,7 +13,7 @@ from lightning_merge.models.twd import ITERATIONS, twd
 from lightning_merge.serving.molecule import load_encoder
 from lightning_merge.tasks.molecules.examples import Molecules
 from tests.molecules import reference
-from tests.molecules.conftest import AWKWARD, SMILES
+from tests.molecules.fixtures import AWKWARD, SMILES
 
 SOME = [*SMILES[::97], *AWKWARD]
 

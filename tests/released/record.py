@@ -11,9 +11,9 @@ from pathlib import Path
 import lightning_merge
 from lightning_merge import align, evaluate, export, finetune, gmerge, inspect, load, merge, predict, pretrain, study
 from tests import tiny
-from tests.molecules.conftest import SMILES, carbon_share
+from tests.molecules.fixtures import SMILES, carbon_share
 from tests.released.interface import describe_interface
-from tests.text.conftest import QUICK, sentences
+from tests.text.fixtures import QUICK, sentences
 
 TEXTS = [text for text, _, _ in sentences(8, 99)]
 INPUTS = {"sst2": TEXTS, "stsb": [("a", text) for text in TEXTS], "chloro": SMILES[::60], "carbon": SMILES[::60]}

@@ -11,8 +11,8 @@ from lightning_merge.config_files import shipped_configs
 from lightning_merge.tasks.public.glue import GLUE
 from lightning_merge.tasks.public.moleculenet import MOLECULENET
 from tests import tiny
-from tests.molecules.conftest import SMILES
-from tests.text.conftest import sentences
+from tests.molecules.fixtures import SMILES
+from tests.text.fixtures import sentences
 
 STUDIES = [name for name, path in shipped_configs().items() if path.parent.name == "studies"]
 

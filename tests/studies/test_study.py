@@ -20,7 +20,7 @@ from lightning_merge import UserError, evaluate, load, merge, study
 from lightning_merge.methods import build_method
 from lightning_merge.studies.runner import Runner
 from tests import tiny
-from tests.text.conftest import QUICK
+from tests.text.fixtures import QUICK
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_merge.errors.InputWarning")
 

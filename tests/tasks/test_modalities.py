@@ -8,8 +8,8 @@ from lightning_merge.tasks.own_tasks import define_task
 from lightning_merge.tasks.registry import MODALITIES
 from lightning_merge.tasks.rows import Rows
 from tests import tiny
-from tests.molecules.conftest import SMILES
-from tests.text.conftest import sentences
+from tests.molecules.fixtures import SMILES
+from tests.text.fixtures import sentences
 
 SAMPLES = {"text": list(dict.fromkeys(text for text, _, _ in sentences(300, 0))), "molecule": SMILES}
 

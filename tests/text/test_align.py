@@ -16,7 +16,7 @@ from lightning_merge.checkpoints.opening import open_checkpoint
 from lightning_merge.tasks.text.tokens import Tokens
 from tests import tiny
 from tests.merging.test_lora import adapter
-from tests.text.conftest import sentences
+from tests.text.fixtures import sentences
 
 QUICK = {"examples": 120, "steps": 60, "lr": 3e-3}
 

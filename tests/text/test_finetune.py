@@ -13,7 +13,7 @@ from lightning_merge import UserError, evaluate, finetune, load
 from lightning_merge.checkpoints.opening import open_checkpoint
 from lightning_merge.tasks.text.tokens import Tokens, length_limit
 from tests import tiny
-from tests.text.conftest import QUICK, sentences
+from tests.text.fixtures import QUICK, sentences
 
 
 def test_an_expert_learns_and_is_a_plain_model(experts, glue):

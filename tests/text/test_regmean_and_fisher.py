@@ -6,7 +6,7 @@ import torch
 from lightning_merge import load, merge
 from lightning_merge.training.every_task import task_seed
 from tests import tiny
-from tests.text.conftest import sentences
+from tests.text.fixtures import sentences
 
 FIRST, DEEP = tiny.QUERY, "encoder.layer.1.output.dense.weight"
 
