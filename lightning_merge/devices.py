@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 
 def choose_device(requested: str = "auto", allow_mps: bool = True) -> str:
@@ -14,6 +15,11 @@ def choose_device(requested: str = "auto", allow_mps: bool = True) -> str:
     if torch.cuda.is_available():
         return "cuda"
     return "mps" if allow_mps and torch.backends.mps.is_available() else "cpu"
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a tensor from the host to a device. From pinned memory, the host need not wait for CUDA."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def training_precision(accelerator: object) -> str:

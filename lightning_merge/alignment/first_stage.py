@@ -12,7 +12,7 @@ from lightning_merge.alignment.probes import LONGEST_PROBE
 from lightning_merge.checkpoints.checkpoint import files_of
 from lightning_merge.checkpoints.opening import Experts
 from lightning_merge.errors import require
-from lightning_merge.merging.alignability import obstacle_to_aligning
+from lightning_merge.merging.alignability import obstacle_in_experts, obstacle_in_method
 from lightning_merge.merging.hardware import Hardware
 from lightning_merge.merging.run import MergeRun
 from lightning_merge.methods.base import MergeMethod
@@ -35,7 +35,7 @@ class FirstStage:
         options |= {"overwrite": self._overwrite or self.path.exists()}
         self.run = MergeRun(base, experts, self.path, method, first_stage=True, **options)
         plan = self.run.plan
-        obstacle = obstacle_to_aligning(plan, method)
+        obstacle = obstacle_in_experts(plan.layout) or obstacle_in_method(method)
         require(obstacle is None, f"--align cannot be used here. {obstacle}")
         specs = plan.layout.shared.values()
         if not plan.layout.is_generative:

@@ -1,20 +1,15 @@
 """The one interface behind which every kind of checkpoint looks the same."""
 
-import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import torch
-import xxhash
 from torch import Tensor
 
+from lightning_merge.checkpoints.scanning import Scanner, format_digest
 from lightning_merge.checkpoints.source import Source
 from lightning_merge.checkpoints.task_record import TaskRecord, read_task_record
-from lightning_merge.checkpoints.tensor_files import Weights, as_bytes
-from lightning_merge.errors import UserError
+from lightning_merge.checkpoints.tensor_files import Weights
 from lightning_merge.specs import ALL_ROWS, TensorSpec
-
-_LARGEST_WEIGHT = 1e15  # beyond it, a sum of squares overflows float32
 
 
 class Checkpoint:
@@ -24,6 +19,7 @@ class Checkpoint:
     usual_distance = 0.3
     modality = "text"  # the name of the Modality that its network reads
     needs_base = False  # whether it takes its config or some tensors from the base
+    watcher: Scanner | None = None  # sees the rows that a merge reads
 
     def __init__(self, source: Source, weights: Weights) -> None:
         self.source, self.weights = source, weights
@@ -34,6 +30,11 @@ class Checkpoint:
     def __str__(self) -> str:
         return self.source.label
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether `specs` and `keys` are all that it takes to read it, and follow from its configs and its tensors' shapes."""
+        return False
+
     def files(self) -> list[Path]:
         """What an output must not replace: the weights, and whatever lies beside them, such as the tokenizer."""
         folder = self.source.folder
@@ -43,6 +44,12 @@ class Checkpoint:
     def read(self, name: str, rows: slice = ALL_ROWS) -> Tensor:
         """A new tensor in the stored dtype and orientation."""
         return self.weights.read(self.keys[name], rows)
+
+    def read_watched(self, name: str, rows: slice) -> Tensor:
+        tensor = self.read(name, rows)
+        if self.watcher is not None and type(self).parts is Checkpoint.parts:  # other parts are not these rows
+            self.watcher.see(name, rows, tensor)
+        return tensor
 
     def prefetch(self, name: str) -> None:
         if name in self.keys:
@@ -56,34 +63,15 @@ class Checkpoint:
         """All the stored data behind a tensor, in small pieces."""
         return (self.read(name, rows) for rows in self.specs[name].row_blocks())
 
-    def scan(self, name: str, owner: str) -> int:
-        """A hash of one tensor, which must be finite. A checkpoint's hashes add up to its `digest`."""
-        digest = xxhash.xxh3_128(name.encode())
-        limit = _LARGEST_WEIGHT if self.specs[name].is_parameter else math.inf
-        for part in self.parts(name):
-            if not (size := magnitude(part)) < limit:
-                found = f"a weight of {size:.0e}" if math.isfinite(size) else "NaN or infinity"
-                raise UserError(f"{owner} ({self}) has {found} in {name}. Use a checkpoint from before it diverged.")
-            digest.update(as_bytes(part))
-        return digest.intdigest()
+    def scanner(self, owner: str) -> Scanner:
+        return Scanner(self.specs, self.parts, f"{owner} ({self})")
 
     def stored_names(self) -> list[str]:
         return [name for name, spec in self.specs.items() if spec.tied_to is None]
 
     def digest(self) -> str:
         """Identifies the weights, whatever their files and keys are called."""
-        return format_digest(sum(self.scan(name, "The model") for name in self.stored_names()))
-
-
-def format_digest(total: int) -> str:
-    return f"xxh3:{total % (1 << 128):032x}"
-
-
-def magnitude(tensor: Tensor) -> float:
-    """The largest absolute value, or NaN if there is one."""
-    if not tensor.is_floating_point() or tensor.numel() == 0:
-        return 0.0
-    return float(torch.stack(torch.aminmax(tensor)).abs().max())
+        return format_digest(sum(map(self.scanner("The model").hash_of, self.stored_names())))
 
 
 def files_of(checkpoints: Iterable[Checkpoint | None]) -> list[Path]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_merge.checkpoints.checkpoint import Checkpoint
+from lightning_merge.devices import send
 from lightning_merge.specs import ALL_ROWS, Role, TensorSpec, row_blocks
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -25,12 +26,14 @@ def read_matrix(checkpoint: Checkpoint, spec: TensorSpec, rows: slice, index: in
     The result is never a view of a larger tensor, which would stay in memory with it.
     """
     if index is not None:
-        matrix = checkpoint.read(spec.name, slice(index, index + 1))[0]
+        matrix = checkpoint.read_watched(spec.name, slice(index, index + 1))[0]
         tensor = (matrix.T if spec.slices_transposed else matrix)[rows].clone(memory_format=torch.contiguous_format)
     elif spec.transposed:
-        tensor = torch.cat([checkpoint.read(spec.name, at)[:, rows].T.contiguous() for at in spec.row_blocks()], dim=1)
+        tensor = torch.cat(
+            [checkpoint.read_watched(spec.name, at)[:, rows].T.contiguous() for at in spec.row_blocks()], dim=1
+        )
     else:
-        tensor = torch.atleast_1d(checkpoint.read(spec.name, rows))
+        tensor = torch.atleast_1d(checkpoint.read_watched(spec.name, rows))
         tensor = tensor.reshape(len(tensor), matrix_shape(spec)[1])
     return tensor.float() if tensor.dtype is torch.float64 else tensor  # not every device has float64
 
@@ -65,11 +68,12 @@ class MatrixReader:
     spec: TensorSpec
     device: torch.device
     index: int | None = None
+    _last_origin: tuple[slice, Tensor] | None = None
 
     @cached_property
     def factors(self) -> list[tuple[Tensor, Tensor] | None]:
         pairs = (expert.factors(self.spec.name) for expert in self.experts)
-        return [pair and (pair[0].to(self.device), pair[1].to(self.device)) for pair in pairs]
+        return [pair and (send(pair[0], self.device), send(pair[1], self.device)) for pair in pairs]
 
     @cached_property
     def _unchanged(self) -> list[bool]:
@@ -79,8 +83,11 @@ class MatrixReader:
         ]
 
     def origin(self, rows: slice = ALL_ROWS) -> Tensor:
-        """The base's rows, in float32."""
-        return read_matrix(self.base, self.spec, rows, self.index).to(self.device).float()
+        """The base's rows, in float32. The last ones are kept: each block needs them to subtract, and again to add."""
+        if self._last_origin is None or self._last_origin[0] != rows:
+            self._last_origin = None  # so that two blocks are never held
+            self._last_origin = rows, send(read_matrix(self.base, self.spec, rows, self.index), self.device).float()
+        return self._last_origin[1]
 
     def task_vectors(self, rows: slice) -> Tensor:
         """(experts, rows, columns), subtracted in float32."""
@@ -92,5 +99,5 @@ class MatrixReader:
             elif unchanged:
                 vector.zero_()
             else:
-                vector.copy_(read_matrix(expert, self.spec, rows, self.index).to(self.device)).sub_(origin)
+                torch.sub(send(read_matrix(expert, self.spec, rows, self.index), self.device), origin, out=vector)
         return stacked

@@ -23,6 +23,7 @@ class Layout(ABC):
         self.shared: dict[str, TensorSpec] = {}  # by canonical name, as they will be stored
         self.keys: dict[str, str] = {}  # canonical name → key in the merged file
         self.heads: dict[str, list[str]] = {}  # task → canonical names
+        self.pooler: list[str] = []  # the names, among `shared`, of a pooler's tensors
 
     @property
     def is_generative(self) -> bool:
@@ -31,7 +32,11 @@ class Layout(ABC):
 
     def shared_pooler(self) -> list[str]:
         """The tensors of a pooler that every task's own classifier reads, and that none keeps for itself."""
-        return []
+        return [
+            name
+            for name in self.pooler
+            if all(head and name not in head and name in self.experts[task].specs for task, head in self.heads.items())
+        ]
 
     def merged_rows(self, name: str) -> int:
         """How many leading rows of a tensor go through the method. `extra_rows` gives the others."""

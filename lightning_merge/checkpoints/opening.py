@@ -15,12 +15,21 @@ from lightning_merge.settings import check_task_name
 Experts = Sequence[str | Path] | Mapping[str, str | Path]
 
 
+def locate(reference: str | Path, data: str | None = None) -> Checkpoint:
+    """A checkpoint's files, before its tensors have names. `data` is a root with the pretrained molecular encoders."""
+    source = find_source(resolve_pretrained(reference, data))
+    return Checkpoint(source, Weights(source.weights))
+
+
 def open_checkpoint(
     reference: str | Path, base: Checkpoint | None = None, trust_remote_code: bool = False, data: str | None = None
 ) -> Checkpoint:
-    """`data` is a root under which to look for the pretrained molecular encoders."""
-    source = find_source(resolve_pretrained(reference, data))
-    weights = Weights(source.weights)
+    return interpret(locate(reference, data), base, trust_remote_code)
+
+
+def interpret(located: Checkpoint, base: Checkpoint | None, trust_remote_code: bool) -> Checkpoint:
+    """Names the tensors by their architecture, which for a transformer takes seconds of imports."""
+    source, weights = located.source, located.weights
     if is_gnn(weights):
         return GnnCheckpoint(source, weights)
 
@@ -33,9 +42,7 @@ def open_checkpoint(
         full = TransformerCheckpoint(source, weights, trust_remote_code, text_base)
         return TextOnlyCheckpoint(full, text_base) if text_base and is_text_only(full, text_base) else full
     if text_base is None:
-        raise UserError(
-            f"{reference} is a LoRA adapter, and a full model is needed here. Give it to merge as an expert."
-        )
+        raise UserError(f"{located} is a LoRA adapter, and a full model is needed here. Give it to merge as an expert.")
     return LoraCheckpoint(source, weights, text_base)
 
 
@@ -75,9 +82,13 @@ def split_names(entries: Experts) -> list[tuple[str | None, str]]:
 
 
 def open_experts(experts: Experts, base: Checkpoint | None, trust_remote_code: bool = False) -> dict[str, Checkpoint]:
+    return {name: interpret(each, base, trust_remote_code) for name, each in locate_experts(experts).items()}
+
+
+def locate_experts(experts: Experts) -> dict[str, Checkpoint]:
     opened: dict[str, Checkpoint] = {}
     for name, reference in split_names(experts):
-        expert = open_checkpoint(reference, base, trust_remote_code)
+        expert = locate(reference)
         require_single_model(expert)
         name = check_task_name(name or (expert.task or {}).get("name") or expert.source.default_name)
         for other_name, other in opened.items():

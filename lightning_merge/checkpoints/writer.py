@@ -10,7 +10,7 @@ import xxhash
 from filelock import FileLock
 from torch import Tensor
 
-from lightning_merge.checkpoints.checkpoint import magnitude
+from lightning_merge.checkpoints.scanning import magnitude
 from lightning_merge.checkpoints.tensor_files import DTYPES, SafetensorsFile, as_bytes
 from lightning_merge.errors import UserError, require
 from lightning_merge.reporting import format_bytes

@@ -112,7 +112,9 @@ def merge(
         from lightning_merge.merging.preview import print_plan
 
         if is_first_process():
-            print_plan(hardware, stage.run if stage else MergeRun(*inputs, out, method, first_stage=True, **options))
+            print_plan(
+                hardware, stage.run if stage else MergeRun(*inputs, out, method, first_stage=needs_data, **options)
+            )
     elif stage:
         with stage.merged(hardware) as unaligned:
             align_model(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_merge.checkpoints.checkpoint import Checkpoint
+from lightning_merge.checkpoints.opening import layout_of
 from lightning_merge.devices import choose_device, full_precision
 from lightning_merge.merging.plan import MergePlan, Treatment
 from lightning_merge.merging.schedule import estimate_work
@@ -47,7 +48,7 @@ def inspect_experts(
     """Without `sar_energy`, subspace alignment is left out."""
     device = torch.device(choose_device(allow_mps=False))
     with torch.no_grad(), full_precision(device):
-        return _measure(MergePlan(base, experts, Average(), exclude=exclude), sar_energy, neighbours, device)
+        return _measure(MergePlan(layout_of(base, experts), Average(), exclude=exclude), sar_energy, neighbours, device)
 
 
 def _measure(plan: MergePlan, sar_energy: float | None, neighbours: int, device: torch.device) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def _measure(plan: MergePlan, sar_energy: float | None, neighbours: int, device:
     jobs = [job for job in plan.jobs if job.treatment is Treatment.METHOD and job.spec.is_parameter]
     for job in progress("Inspecting", jobs):
         for name, expert in plan.experts.items():
-            expert.scan(job.spec.name, f"Expert '{name}'")
+            expert.scanner(f"Expert '{name}'").hash_of(job.spec.name)
         whole = sar_energy is not None and job.spec.role is Role.LINEAR
         [tasks] = problems(plan, estimate_work(job, IsoC() if whole else TaskArithmetic(), count, None), device)
         own = task_gram(tasks).cpu().double()

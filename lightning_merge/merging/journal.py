@@ -17,6 +17,11 @@ class Journal:
         self._positions: dict[Path, int] = {}
 
     @classmethod
+    def entries_in(cls, staging: Path) -> list[dict[str, Any]]:
+        """What an earlier run left."""
+        return [entry for folder in staging.glob("work-*") for entry in cls(folder).new_entries()]
+
+    @classmethod
     def take_over(cls, staging: Path) -> "Journal":
         """Moves earlier work to a new name, so that a rank which outlived its run can no longer write to it."""
         folder = staging / f"work-{uuid.uuid4().hex[:8]}"

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 from lightning_merge.checkpoints.writer import WeightWriter, stored_bytes
+from lightning_merge.merging.input_hashes import InputHashes
 from lightning_merge.merging.journal import Journal
 from lightning_merge.merging.losses import left_out_shares, report_losses
 from lightning_merge.merging.monitor import Monitor
@@ -38,22 +39,21 @@ class MergeOutput:
         plan: MergePlan,
         work: Sequence[Work],
         config: ConfigRecord,
-        digests: Sequence[str],
+        hashes: InputHashes,
         shard_bytes: int,
     ) -> None:
-        self.folder, self.plan, self.config, self.digests = folder, plan, config, digests
+        self.folder, self.plan, self.config, self.hashes = folder, plan, config, hashes
         tensors = [(job.key, job.spec.shape, str(job.spec.dtype), job.treatment, job.shape) for job in plan.jobs]
-        inputs = list(zip(["", *plan.experts], digests, strict=True))
-        folder.claim(
-            {
-                "inputs": inputs,
-                "settings": config,
-                "tensors": tensors,
-                "shard size": shard_bytes,
-                "release": VERSION,
-            },
-            saved_work=Journal.FILES,
-        )
+        identity = {
+            "inputs": list(zip(["", *plan.experts], hashes.digests(), strict=True)),
+            "settings": config,
+            "tensors": tensors,
+            "shard size": shard_bytes,
+            "release": VERSION,
+        }
+        if hashes.have_changed(Journal.entries_in(folder.staging)):
+            folder.claim(identity | {"inputs": None}, Journal.FILES)  # refuses, or drops the earlier work
+        folder.claim(identity, Journal.FILES)
         self.journal = Journal.take_over(folder.staging)
         self.writer = weight_writer(self.journal, plan, shard_bytes)
         entries = {entry["key"]: entry for entry in self.journal.new_entries()}
@@ -68,10 +68,10 @@ class MergeOutput:
         )
 
     def _write_side_files(self) -> None:
-        layout, model = self.plan.layout, self.journal.model
+        model = self.journal.model
         for task, expert in self.plan.experts.items():
-            write_head(model, task, expert, layout.heads[task])
-        layout.write_files(model, self.plan.dtype)
+            write_head(model, task, expert, self.plan.heads[task])
+        self.plan.layout.write_files(model, self.plan.dtype)
 
     def follow(self) -> None:
         self.monitor.update(self.journal.new_entries())
@@ -83,7 +83,7 @@ class MergeOutput:
             raise RuntimeError(
                 f"{len(missing)} tensors, such as {missing[0]}, were not merged. Every rank must see the same --out."
             )
-        base, *experts = self.digests
+        base, *experts = self.hashes.digests(self.monitor.entries.values())
         record: MergeRecord = {
             "base": describe_input(self.plan.base, base),
             "experts": {

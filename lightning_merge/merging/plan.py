@@ -2,15 +2,14 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import torch
 
-from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.differences import matrix_shape, read_matrix
-from lightning_merge.checkpoints.opening import layout_of
+from lightning_merge.checkpoints.layout import Layout
 from lightning_merge.errors import UserError, unknown, warn
 from lightning_merge.methods.base import MergeMethod
 from lightning_merge.specs import Role, TensorSpec
@@ -53,8 +52,7 @@ class Job:
 class MergePlan:
     def __init__(
         self,
-        base: Checkpoint,
-        experts: Mapping[str, Checkpoint],
+        layout: Layout,
         method: MergeMethod,
         others: str | None = None,
         exclude: Sequence[str] = (),
@@ -65,20 +63,18 @@ class MergePlan:
             raise unknown("value for --others:", others, OTHERS)
         if dtype is not None and dtype not in DTYPE_NAMES:
             raise unknown("dtype", dtype, DTYPE_NAMES)
-        self.base, self.experts = base, experts
+        self.layout, self.base, self.experts = layout, layout.base, layout.experts
         self.others = Treatment(others or method.default_others)
         self.others_scale = 1.0 if others else method.others_scale
-        self.layout = layout_of(base, experts)
         excluded = self._match(exclude)
         separate = self.layout.shared_pooler() if own_poolers else []
-        for head in self.layout.heads.values():
-            head += separate
+        self.heads = {task: [*names, *separate] for task, names in layout.heads.items()}
         self.jobs: list[Job] = []
         for name, spec in self.layout.shared.items():
             floating = spec.dtype.is_floating_point
             output = replace(spec, dtype=getattr(torch, dtype)) if dtype and floating else spec
             job = Job(self.layout.keys[name], output, Treatment.BASE, matrix_shape(spec, self.layout.merged_rows(name)))
-            per_task = name in separate or any(name not in expert.specs for expert in experts.values())
+            per_task = name in separate or any(name not in expert.specs for expert in self.experts.values())
             if per_task or not spec.size:
                 self.jobs.append(job)
             elif not floating:
@@ -101,7 +97,7 @@ class MergePlan:
         self.dtype = max(
             (job.spec for job in self.jobs if job.spec.dtype.is_floating_point), key=lambda s: s.size
         ).dtype
-        self.distances = {task: self._distance(task) for task in experts}
+        self.distances = {task: self._distance(task) for task in self.experts}
 
     def _agreed_change(self, name: str) -> str | None:
         """An expert that changed a tensor, if all that changed it have one value. Integers cannot be blended."""

@@ -3,18 +3,22 @@
 from collections import defaultdict
 from datetime import timedelta
 
+import psutil
 import torch
 
 from lightning_merge.checkpoints.writer import stored_bytes
+from lightning_merge.merging.estimate import estimate_seconds
 from lightning_merge.merging.hardware import Hardware
 from lightning_merge.merging.plan import Treatment
 from lightning_merge.merging.run import MergeRun
-from lightning_merge.merging.schedule import PROCESS_BYTES, Work, assign, imbalance, measure_flops_per_second
+from lightning_merge.merging.schedule import Work, assign, imbalance
 from lightning_merge.reporting import format_bytes, print_table
 
 
 def print_plan(hardware: Hardware, run: MergeRun) -> None:
-    plan, work = run.plan, run.work
+    resident, trainer = psutil.Process().memory_info().rss, hardware.trainer
+    device = trainer.strategy.root_device if trainer else torch.device("cpu")
+    plan, work = run.plan, run.work_on(device)
     groups: dict[tuple[str, str, tuple[int, ...]], list[Work]] = defaultdict(list)
     for each in work:
         job = each.job
@@ -36,20 +40,17 @@ def print_plan(hardware: Hardware, run: MergeRun) -> None:
                 task,
                 expert,
                 f"{plan.distances[task]:.3f}",
-                f"{sum(expert.specs[n].size for n in plan.layout.heads[task]):,}",
+                f"{sum(expert.specs[n].size for n in plan.heads[task]):,}",
             )
             for task, expert in plan.experts.items()
         ],
     )
-    trainer = hardware.trainer
     ranks = trainer.num_devices * trainer.num_nodes if trainer else 1
     shards = assign(work, ranks)
-    device = trainer.strategy.root_device if trainer else torch.device("cpu")
-    rate = measure_flops_per_second(device)
+    seconds = estimate_seconds(run, shards[0], device)
     if trainer and device.type == "cpu":
-        rate /= trainer.num_devices  # the ranks share the cores
-    seconds = max(sum(each.flops for each in shard) for shard in shards) / rate
+        seconds *= trainer.num_devices  # the ranks share the cores
     print(f"Ranks: {ranks}, load imbalance {imbalance(shards):.1%}")
-    print(f"Estimated time: {timedelta(seconds=max(1, round(seconds)))}")
-    print(f"Estimated memory per rank: {format_bytes(PROCESS_BYTES + max(each.bytes_held for each in work))}")
+    print(f"Estimated time: {timedelta(seconds=max(1, round(seconds)))}, after start-up")
+    print(f"Estimated memory per rank: {format_bytes(resident + max(each.bytes_held for each in work))}")
     print(f"Output: {format_bytes(sum(stored_bytes(job.spec) for job in plan.jobs))} in {run.folder.path}")

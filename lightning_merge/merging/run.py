@@ -5,7 +5,6 @@ import json
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -13,17 +12,20 @@ import torch
 from torch import Tensor
 
 from lightning_merge import defaults
-from lightning_merge.checkpoints.checkpoint import Checkpoint, files_of, format_digest
-from lightning_merge.checkpoints.opening import Experts, open_checkpoint, open_experts, require_single_model
+from lightning_merge.checkpoints.checkpoint import Checkpoint, files_of
+from lightning_merge.checkpoints.opening import Experts, layout_of, open_checkpoint, open_experts, require_single_model
 from lightning_merge.devices import full_precision
 from lightning_merge.errors import UserError, require
-from lightning_merge.merging.alignability import obstacle_to_aligning
+from lightning_merge.merging.alignability import obstacle_in_method
+from lightning_merge.merging.input_hashes import InputHashes
 from lightning_merge.merging.journal import Journal
+from lightning_merge.merging.layout_cache import CachedLayout
 from lightning_merge.merging.output import MergeOutput, weight_writer
 from lightning_merge.merging.plan import MergePlan, Treatment
 from lightning_merge.merging.schedule import Work, assign, batch_by_shape, check_memory, estimate_work
 from lightning_merge.merging.worker import Worker, problems
 from lightning_merge.methods import DEFAULT_METHOD, MethodChoice, build_method, describe_method
+from lightning_merge.methods.base import MergeMethod
 from lightning_merge.methods.task_vectors import TaskVectors
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.ownership import OutputKind
@@ -65,29 +67,44 @@ class MergeRun:
         self._max_memory = None if max_memory is None else parse_bytes(max_memory, "--max_memory")
         self._shard_bytes = parse_bytes(max_shard_size, "--max_shard_size")
         self._add_files = add_files
+        self._cached: CachedLayout | None = None
         if isinstance(base, Checkpoint):  # from a recipe, with its experts
-            origin, opened = base, cast(dict[str, Checkpoint], experts)
-        else:
+            layout = layout_of(base, cast(dict[str, Checkpoint], experts))
+        elif first_stage:  # what follows needs the inputs' architectures
             origin = open_checkpoint(base, trust_remote_code=trust_remote_code)
             require_single_model(origin)
-            opened = open_experts(cast(Experts, experts), origin, trust_remote_code)
-        self.method.check(list(opened))
-        self.folder = OutputFolder(out, OutputKind.MERGED, overwrite, files_of([origin, *opened.values()]))
+            layout = layout_of(origin, open_experts(cast(Experts, experts), origin, trust_remote_code))
+        else:
+            self._cached = CachedLayout(base, cast(Experts, experts), dtype, trust_remote_code)
+            layout = self._cached.layout
+        self.method.check(list(layout.experts))
+        self.folder = OutputFolder(out, OutputKind.MERGED, overwrite, files_of([layout.base, *layout.experts.values()]))
         exclude = [exclude] if isinstance(exclude, str) else list(exclude or ())
-        self.plan = MergePlan(origin, opened, self.method, others, exclude, dtype, own_poolers)
-        if len(opened) > 1 and not (first_stage or add_files) and obstacle_to_aligning(self.plan, self.method) is None:
+        self.plan = MergePlan(layout, self.method, others, exclude, dtype, own_poolers)
+        if len(layout.experts) > 1 and self._cached and self._cached.can_align and not obstacle_in_method(self.method):
             note("These experts can be aligned: --align recovers most of what a merge loses, and needs no data.")
-        if len(opened) > 1 and self.plan.layout.shared_pooler():
+        if len(layout.experts) > 1 and not own_poolers and layout.shared_pooler():
             note(
                 "The tasks will share one pooler. --own_poolers stores one for each, which can keep much more of them."
             )
-        self.work = [estimate_work(job, self.method, len(opened), self._max_memory) for job in self.plan.jobs]
+        self.work = self.work_on(torch.device("cpu"))
         check_memory(self.work, self._max_memory)
         config = {"method": describe_method(self.method), "others": others, "exclude": exclude, "dtype": dtype}
         self.config: ConfigRecord = json.loads(json.dumps(config, default=str)) | (
             {"own_poolers": True} if own_poolers else {}
         )
         self._output: MergeOutput | None = None
+        self._worker: Worker | None = None
+
+    def work_on(self, device: torch.device) -> list[Work]:
+        settings = self.method, len(self.plan.experts), self._max_memory, device.type == "cuda"
+        return [estimate_work(job, *settings) for job in self.plan.jobs]
+
+    @property
+    def reads_once(self) -> bool:
+        """Whether the method takes about as long as reading the inputs, and needs no pass over them first."""
+        method = self.method
+        return not (method.matrices_only or method.whole_matrices) and type(method).survey is MergeMethod.survey
 
     def steps(self, ranks: Ranks, device: torch.device) -> Generator[int, None, None]:
         """The whole merge. It pauses before each step and before the end, and yields how many steps are left."""
@@ -121,7 +138,8 @@ class MergeRun:
         self._started = time.perf_counter()
         self._failure: UserError | None = None
         ranks.on_first(self.folder.acquire)
-        folder, done = ranks.on_first(partial(self._open_output, self._scan()))
+        self.work, self._hashes = self.work_on(device), InputHashes(self.plan, ranks, self.reads_once)
+        folder, done = ranks.on_first(self._open_output)
         self._journal = Journal(folder)
         method = copy.deepcopy(self.method)  # a survey leaves state behind
         method.survey(self._sweep)
@@ -134,34 +152,24 @@ class MergeRun:
     def _shard(self, work: Sequence[Work]) -> list[Work]:
         return assign(work, self._ranks.count)[self._ranks.index]
 
-    def _scan(self) -> list[str]:
-        """Reads every input once, to refuse NaN before the long work and to notice inputs that changed."""
-        inputs = {"The base": self.plan.base, **{f"Expert '{task}'": each for task, each in self.plan.experts.items()}}
-
-        def scan_share() -> dict[str, int]:
-            tensors = [(owner, name) for owner, checkpoint in inputs.items() for name in checkpoint.stored_names()]
-            totals = dict.fromkeys(inputs, 0)
-            for owner, name in progress("Checking inputs", tensors[self._ranks.index :: self._ranks.count]):
-                totals[owner] += inputs[owner].scan(name, owner)
-            return totals
-
-        shares = self._ranks.on_all(scan_share)
-        return [format_digest(sum(share[owner] for share in shares)) for owner in inputs]
-
-    def _open_output(self, digests: Sequence[str]) -> tuple[Path, set[str]]:
+    def _open_output(self) -> tuple[Path, set[str]]:
         with writing(self.folder.path):
-            self._output = MergeOutput(self.folder, self.plan, self.work, self.config, digests, self._shard_bytes)
+            self._output = MergeOutput(self.folder, self.plan, self.work, self.config, self._hashes, self._shard_bytes)
             if self._add_files is not None:
                 self._add_files(self._output.journal.model)
+        if self._cached is not None:
+            self._cached.remember(self.plan.dtype)
         return self._output.journal.folder, self._output.done
 
     def _sweep(self, statistic: Callable[[TaskVectors], Tensor]) -> Tensor:
+        def surveyed(work: Work) -> list[Tensor]:
+            with suppress(torch.OutOfMemoryError):
+                return [statistic(each).cpu() for each in problems(self.plan, work, self._device)]
+            return surveyed(work.halved(self._device))
+
         def sweep_share() -> Tensor | int:
             shard = self._shard([work for work in self.work if work.job.treatment is Treatment.METHOD])
-            matrices = (
-                each for work in progress("Surveying", shard) for each in problems(self.plan, work, self._device)
-            )
-            values = (statistic(each).cpu() for each in matrices)
+            values = (value for work in progress("Surveying", shard) for value in surveyed(work))
             return sum(value.double() if value.is_floating_point() else value for value in values)
 
         with self._full_precision():
@@ -174,14 +182,14 @@ class MergeRun:
             yield
 
     def step(self, index: int) -> None:
-        if self._failure is not None or index >= len(self._batches):
+        if self._worker is None or self._failure is not None or index >= len(self._batches):
             return
         try:
             with self._full_precision(), writing(self.folder.path):
                 for upcoming in self._batches[index + 1 : index + 2]:
                     self._worker.prefetch(upcoming)
-                for entry in self._worker.run(self._batches[index]):
-                    self._journal.append(self._ranks.index, entry)
+                for entry in self._worker.run(self._batches[index], is_last=index + 1 == len(self._batches)):
+                    self._journal.append(self._ranks.index, entry | self._hashes.of_tensor(entry["key"]))
                 if self._output is not None:
                     self._output.follow()
         except UserError as error:
@@ -206,6 +214,8 @@ class MergeRun:
 
     def abandon(self) -> None:
         """Releases the lock on --out. Finished tensors stay in the staging folder, for the next run."""
+        if self._worker is not None:
+            self._worker.close()
         if self._output is not None:
             with suppress(OSError):  # a full disk has been reported already
                 self._output.monitor.close()

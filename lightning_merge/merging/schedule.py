@@ -1,14 +1,11 @@
 """What each tensor costs, how many of its rows to hold at once, and which rank takes it."""
 
 import heapq
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
-
-from lightning_merge.errors import UserError
+from lightning_merge.errors import UserError, require
 from lightning_merge.merging.plan import Job, Treatment
 from lightning_merge.methods.base import MergeMethod, Size
 from lightning_merge.methods.row_by_row import RowByRow
@@ -21,6 +18,7 @@ PROCESS_BYTES = 700_000_000
 
 _FLOPS_PER_VALUE_READ = 200  # reading, checking and subtracting one value takes about this much arithmetic's time
 _SOLVER_BLOCK_VALUES = 1 << 23
+_GPU_BLOCK_VALUES = 1 << 26  # a whole matrix of a model of 8 billion parameters
 _FEWEST_ROWS = 32
 _BATCH_BYTES = 4 << 30
 
@@ -31,6 +29,20 @@ class Work:
     block_rows: int
     flops: float
     bytes_held: int
+    fewest_rows: int  # that a block can have
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.job.slices and self.block_rows >= self.job.shape[0]
+
+    def halved(self, device: object) -> "Work":
+        """For after the device ran out of memory."""
+        require(
+            self.block_rows > self.fewest_rows,
+            f"{self.job.key} does not fit in the memory of {device} with this method. Free some, --exclude that tensor, "
+            "or pass --accelerator cpu; finished work is kept.",
+        )
+        return replace(self, block_rows=-(-self.block_rows // 2))
 
 
 def method_for(job: Job, method: MergeMethod, others_scale: float = 1.0) -> MergeMethod:
@@ -41,7 +53,7 @@ def method_for(job: Job, method: MergeMethod, others_scale: float = 1.0) -> Merg
     return TaskArithmetic(others_scale, "mean" if job.treatment is Treatment.MEAN else "sum")
 
 
-def estimate_work(job: Job, method: MergeMethod, experts: int, max_memory: int | None) -> Work:
+def estimate_work(job: Job, method: MergeMethod, experts: int, max_memory: int | None, on_gpu: bool = False) -> Work:
     method = method_for(job, method)
     reads = 1 if job.treatment is Treatment.BASE and not job.left_out else experts + 2
     size = Size(experts, *job.shape)
@@ -50,19 +62,17 @@ def estimate_work(job: Job, method: MergeMethod, experts: int, max_memory: int |
     whole_copies = (job.matrix.transposed + (job.slices is not None)) * job.matrix.size
     by_rows = method.by_rows and not (method.whole_matrices and job.matrix.role is Role.LINEAR)
     if by_rows:
-        rows = min(
-            rows, max(1, (_SOLVER_BLOCK_VALUES if method.matrices_only else BLOCK_VALUES) // max(1, size.columns))
-        )
+        values = _GPU_BLOCK_VALUES if on_gpu else _SOLVER_BLOCK_VALUES if method.matrices_only else BLOCK_VALUES
+        rows = min(rows, max(1, values // max(1, size.columns)))
+    fewest = (_FEWEST_ROWS if method.matrices_only else 1) if by_rows else rows
 
     def held() -> int:
         return 4 * (method.values_held(size, rows) + whole_copies)
 
-    while max_memory is not None and PROCESS_BYTES + held() > max_memory:
-        if not by_rows or rows <= (_FEWEST_ROWS if method.matrices_only else 1):
-            break
+    while max_memory is not None and PROCESS_BYTES + held() > max_memory and rows > fewest:
         rows = -(-rows // 2)
     solving = method.flops(size) * (job.slices or 1) if job.matrix.role is Role.LINEAR or method.matrices_only else 0.0
-    return Work(job, rows, solving + _FLOPS_PER_VALUE_READ * reads * job.spec.size, held())
+    return Work(job, rows, solving + _FLOPS_PER_VALUE_READ * reads * job.spec.size, held(), fewest)
 
 
 def check_memory(work: Sequence[Work], max_memory: int | None) -> None:
@@ -98,7 +108,7 @@ def batch_by_shape(shard: Sequence[Work], most: int, max_memory: int | None) -> 
     batches: list[list[Work]] = []
     open_batches: dict[tuple[int, int], list[Work]] = defaultdict(list)
     for each in shard:
-        if each.job.treatment is not Treatment.METHOD or each.job.slices or each.block_rows < each.job.shape[0]:
+        if each.job.treatment is not Treatment.METHOD or not each.is_whole:
             batches.append([each])
             continue
         batch = open_batches[each.job.shape]
@@ -107,14 +117,3 @@ def batch_by_shape(shard: Sequence[Work], most: int, max_memory: int | None) -> 
             batches.append(batch)
         batch.append(each)
     return batches
-
-
-def measure_flops_per_second(device: torch.device) -> float:
-    width = 1024 if device.type == "cpu" else 4096
-    matrix = torch.ones(width, width, device=device)
-    seconds = []
-    for _ in range(4):
-        start = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
-        seconds.append(time.perf_counter() - start)
-    return 0.7 * 2 * width**3 / min(seconds)  # solvers reach about 70% of a bare product

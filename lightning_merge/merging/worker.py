@@ -1,22 +1,28 @@
 """Merges tensors on one device: read, solve, add to the base, write."""
 
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.differences import MatrixReader
 from lightning_merge.checkpoints.writer import WeightWriter
 from lightning_merge.errors import UserError, first_line, require
+from lightning_merge.merging.diagnostics import TensorDiagnostics
+from lightning_merge.merging.overlap import Overlap
 from lightning_merge.merging.plan import Job, MergePlan, Treatment
 from lightning_merge.merging.schedule import Work, method_for
 from lightning_merge.methods.base import Merged, MergeMethod
-from lightning_merge.methods.interference import interference_sums
 from lightning_merge.methods.task_vectors import TaskVectors
+from lightning_merge.reporting import note
 from lightning_merge.specs import Role
 from lightning_merge.store.residuals import ResidualWriter
 
@@ -40,39 +46,23 @@ def problems(plan: MergePlan, work: Work, device: torch.device) -> Iterator[Task
         )
 
 
-class TensorDiagnostics:
-    """One tensor's diagnostics, added up over its blocks of rows. They become its line in the journal."""
-
-    def __init__(self, job: Job) -> None:
-        self._entry: dict[str, Any] = {"key": job.key, "curves": {}}
-        self._sums: dict[str, Tensor] = {}
-
-    def add(self, name: str, values: Tensor) -> None:
-        self._sums[name] = self._sums[name] + values if name in self._sums else values
-
-    def add_block(self, tasks: TaskVectors, merged: Merged) -> None:
-        for tag, curve in merged.curves.items():
-            total = self._entry["curves"].setdefault(tag, {})
-            total.update({step: total.get(step, 0.0) + float(value) for step, value in curve.items()})
-        self._entry["summary"] = merged.summary
-        self.add("moved", torch.linalg.vector_norm(tasks.stacked, dim=(1, 2)).square())
-        self.add("update", torch.linalg.vector_norm(merged.vector).square())
-        # With residuals, no task uses the merged vector as it is.
-        if tasks.linear and not merged.residuals and not merged.constants:
-            self.add("interference", interference_sums(tasks.stacked, merged.vector))
-
-    def entry(self, **more: Any) -> dict[str, Any]:
-        return self._entry | {name: values.tolist() for name, values in self._sums.items()} | more
-
-
 Solved = Iterable[tuple[TaskVectors, Merged]]  # for each block of rows
 
 
 class Worker:
+    """On CUDA, a batch's tensors are still being written while the next is solved, so their entries come a step late."""
+
     def __init__(self, plan: MergePlan, method: MergeMethod, writer: WeightWriter, device: torch.device) -> None:
         self.plan, self.method, self.writer, self.device = plan, method, writer, device
+        self._overlap = Overlap(device) if device.type == "cuda" else None
+        self._loading: dict[str, Future[Sequence[TaskVectors]]] = {}  # by a batch's first key
+        self._stored: deque[dict[str, Any]] = deque()  # entries, whose checksum may be a Future
+        self._room: dict[tuple[int, int], tuple[int, int]] = {}  # shape → matrices and rows, since memory ran out
 
     def prefetch(self, batch: Sequence[Work]) -> None:
+        if self._overlap and not self._room and all(map(self._loads_whole, batch)):
+            self._loading[batch[0].job.key] = self._overlap.load(partial(self._matrices, batch))
+            return
         for work in batch:
             experts = (
                 self.plan.experts.values() if work.job.treatment is not Treatment.BASE or work.job.left_out else ()
@@ -80,32 +70,68 @@ class Worker:
             for checkpoint in (self.plan.base, *experts):
                 checkpoint.prefetch(work.job.spec.name)
 
-    def run(self, batch: Sequence[Work]) -> Iterator[dict[str, Any]]:
-        """Writes each tensor, and yields its journal entry."""
-        try:
-            if batch[0].job.treatment is Treatment.BASE:
-                yield self._copy(batch[0])
-            elif len(batch) == 1:
-                yield self._store(batch[0].job, self._solve(batch[0]), 0.0)
-            else:
-                yield from self._solve_together(batch)
-        except torch.linalg.LinAlgError as error:
-            raise UserError(
-                f"The method cannot solve {batch[0].job.key} in float32 ({first_line(error)}). "
-                "Check that no expert diverged, or --exclude that tensor."
-            ) from error
+    def _loads_whole(self, work: Work) -> bool:
+        """A LoRA expert's task vector is a product, which a solver may never need."""
+        has_factors = any(type(each).factors is not Checkpoint.factors for each in self.plan.experts.values())
+        return work.is_whole and work.job.treatment is not Treatment.BASE and not has_factors
 
-    def _solve_together(self, batch: Sequence[Work]) -> Iterator[dict[str, Any]]:
-        start = time.perf_counter()
-        together = [next(problems(self.plan, work, self.device)) for work in batch]
-        solutions = self.method.merge_batch(together)
-        seconds = (time.perf_counter() - start) / len(batch)
-        for work, tasks, merged in zip(batch, together, solutions, strict=True):
-            yield self._store(work.job, [(tasks, merged)], seconds)
+    def _matrices(self, batch: Sequence[Work]) -> Sequence[TaskVectors]:
+        return [next(problems(self.plan, work, self.device)) for work in batch]
 
-    def _solve(self, work: Work) -> Solved:
-        for tasks in problems(self.plan, work, self.device):
-            solve = method_for(work.job, self.method, self.plan.others_scale).solver(tasks)
+    def run(self, batch: Sequence[Work], is_last: bool = True) -> Iterator[dict[str, Any]]:
+        """Merges the batch, and yields the journal entries of the tensors that are now written."""
+        left = list(batch)
+        while left:
+            count, rows = self._room.get(left[0].job.shape, (len(left), left[0].block_rows))
+            part = [
+                replace(work, block_rows=min(max(rows, work.fewest_rows), work.block_rows)) for work in left[:count]
+            ]
+            before = len(self._stored)
+            try:
+                self._merge(part)
+            except torch.OutOfMemoryError:
+                self._shrink(part)
+            except torch.linalg.LinAlgError as error:
+                raise UserError(
+                    f"The method cannot solve {part[0].job.key} in float32 ({first_line(error)}). "
+                    "Check that no expert diverged, or --exclude that tensor."
+                ) from error
+            del left[: len(self._stored) - before]
+        while len(self._stored) > (0 if is_last or not self._overlap else len(batch)):
+            entry = self._stored.popleft()
+            yield entry | ({"checksum": entry["checksum"].result()} if isinstance(entry["checksum"], Future) else {})
+
+    def _shrink(self, batch: Sequence[Work]) -> None:
+        """After the device ran out of memory: halves the batch, or else stops loading ahead, or else halves the block."""
+        work, was_loading = batch[0], bool(self._loading)
+        wait(self._loading.values())
+        self._loading.clear()
+        rows = (work if len(batch) > 1 or was_loading else work.halved(self.device)).block_rows
+        self._room[work.job.shape] = max(1, len(batch) // 2), rows
+        note(f"{self.device} ran out of memory at {work.job.key}. The merge goes on with less at a time.")
+
+    def close(self) -> None:
+        if self._overlap:
+            self._overlap.close()
+
+    def _merge(self, batch: Sequence[Work]) -> None:
+        start, first = time.perf_counter(), batch[0]
+        loading = self._loading.pop(first.job.key, None)
+        if first.job.treatment is Treatment.BASE:
+            self._stored.append(self._copy(first))
+        elif len(batch) == 1:
+            matrices = loading.result() if loading else problems(self.plan, first, self.device)
+            self._stored.append(self._store(first, self._solve(first.job, matrices), 0.0))
+        else:
+            together = loading.result() if loading else self._matrices(batch)
+            solutions = self.method.merge_batch(together)
+            seconds = (time.perf_counter() - start) / len(batch)
+            for work, tasks, merged in zip(batch, together, solutions, strict=True):
+                self._stored.append(self._store(work, [(tasks, merged)], seconds))
+
+    def _solve(self, job: Job, matrices: Iterable[TaskVectors]) -> Solved:
+        for tasks in matrices:
+            solve = method_for(job, self.method, self.plan.others_scale).solver(tasks)
             for block in tasks.blocks():
                 yield block, solve(block)
 
@@ -114,14 +140,14 @@ class Worker:
         diagnostics = TensorDiagnostics(job)
         for tasks in problems(self.plan, work, self.device) if job.left_out else ():
             for block in tasks.blocks():
-                diagnostics.add("moved", torch.linalg.vector_norm(block.stacked, dim=(1, 2)).square())
+                diagnostics.add_movement(block)
         source = self.plan.experts[job.copied_from] if job.copied_from else self.plan.base
         common = replace(job.spec, shape=(self.plan.layout.merged_rows(job.spec.name), *job.spec.shape[1:]))
-        checksum = self._write(job, (source.read(job.spec.name, rows) for rows in common.row_blocks()))
+        checksum = self._write(job, (source.read_watched(job.spec.name, rows) for rows in common.row_blocks()))
         return diagnostics.entry(checksum=checksum, seconds=time.perf_counter() - start)
 
-    def _store(self, job: Job, solved: Solved, seconds: float) -> dict[str, Any]:
-        start, diagnostics = time.perf_counter(), TensorDiagnostics(job)
+    def _store(self, work: Work, solved: Solved, seconds: float) -> dict[str, Any]:
+        job, start, diagnostics = work.job, time.perf_counter(), TensorDiagnostics(work.job)
         residual: ResidualWriter | None = None
 
         def blocks() -> Iterator[Tensor]:
@@ -139,7 +165,12 @@ class Worker:
                     residual.append(merged.residuals)
                 yield _weights(job, tasks, merged)
 
-        checksum = self._write(job, _transposed_blocks(job, blocks()) if job.matrix.transposed else blocks())
+        stored = _transposed_blocks(job, blocks()) if job.matrix.transposed else blocks()
+        checksum: str | Future[str]
+        if self._overlap and work.is_whole:
+            checksum = self._overlap.store(partial(self._write, job, [each.cpu() for each in stored]))
+        else:
+            checksum = self._write(job, stored)
         if residual is not None:
             residual.finish()
         entry = diagnostics.entry(checksum=checksum, seconds=seconds + time.perf_counter() - start)

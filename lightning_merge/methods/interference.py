@@ -17,5 +17,5 @@ def interference_sums(stacked: Tensor, merged: Tensor) -> Tensor:
         signs = torch.randint(2, (PROBES, rows), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
         probes = signs.to(merged.device, non_blocking=True) / PROBES**0.5
         own, merged = probes @ stacked, probes @ merged
-    residuals = torch.cat([own, own.sum(0) - own, merged - own], dim=1)
-    return (residuals @ stacked.mT).square_().view(len(stacked), 3, -1).sum(2).T
+    residuals = torch.stack([torch.zeros_like(merged), own.sum(0), merged]) - own[:, None]
+    return (residuals.flatten(1, 2) @ stacked.mT).square_().view(len(stacked), 3, -1).sum(2).T

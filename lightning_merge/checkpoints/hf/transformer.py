@@ -53,7 +53,13 @@ class TransformerCheckpoint(Checkpoint):
         self.unplaced: list[str] = []  # stored weights that the class has no place for
         self._fused_keys: dict[str, str] = {}  # the name of a fused tensor in memory → its key on disk
         self._transposed_stacks: set[str] = set()  # stacks whose last two axes are stored the other way round
+        self._compared_values = False
         self._place_tensors()
+
+    @property
+    def is_plain(self) -> bool:
+        is_special = self.trust_remote_code or type(self) is not TransformerCheckpoint
+        return not (is_special or self._fused_keys or self._transposed_stacks or self._compared_values)
 
     def _find_config(self) -> PreTrainedConfig:
         """Sets `stored_config` too."""
@@ -145,9 +151,10 @@ class TransformerCheckpoint(Checkpoint):
                 self.specs[name] = replace(spec, dtype=self.weights.tensors[self.keys[name]].dtype)
 
     def _same_values(self, name: str, other: str, slot: Slot) -> bool:
-        return self.keys[name] == self.keys[other] or all(
-            torch.equal(self.read(name, rows), self.read(other, rows)) for rows in slot.spec.row_blocks()
-        )
+        if self.keys[name] == self.keys[other]:
+            return True
+        self._compared_values = True
+        return all(torch.equal(self.read(name, rows), self.read(other, rows)) for rows in slot.spec.row_blocks())
 
     def missing(self, heads: bool) -> list[str]:
         """Tensors that the class needs and the files lack."""

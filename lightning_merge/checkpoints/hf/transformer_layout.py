@@ -50,6 +50,9 @@ class TransformerLayout(Layout):
         )
         for task in experts:
             self.heads[task] = self._head_names(task)
+        self.pooler = [
+            name for name, slot in base.architecture.backbone.items() if slot.in_pooler and name in self.shared
+        ]
         self.sources = SideFileSources(base, self.experts, self.vocabulary.tokenizer_source())
 
     def _check_fit(self, task: str) -> None:
@@ -128,16 +131,6 @@ class TransformerLayout(Layout):
     @cached_property
     def is_generative(self) -> bool:
         return self.head_is_shared and self.base.architecture.model.can_generate()
-
-    def shared_pooler(self) -> list[str]:
-        names = [
-            name for name, slot in self.base.architecture.backbone.items() if slot.in_pooler and name in self.shared
-        ]
-        return [
-            name
-            for name in names
-            if all(head and name not in head and name in self.experts[task].specs for task, head in self.heads.items())
-        ]
 
     @property
     def vocabulary_size(self) -> int | None:
