@@ -91,12 +91,16 @@ class AdapterMixture(nn.Module):
         self.adapters: Any = nn.ModuleList(adapters)
         self.router = router
 
+    @property
+    def is_routed(self) -> bool:
+        return self.router.enabled and len(self.adapters) > 1
+
     def forward(
         self, encoder: Encoder, graphs: GraphBatch, task: int, weights_seen: list[Tensor] | None = None
     ) -> Tensor:
         """The molecules' embeddings for one task. Each site's (molecules, adapters) weights go to `weights_seen`."""
         own = self.adapters[task]
-        if not self.router.enabled or len(self.adapters) == 1:
+        if not self.is_routed:
             return own(encoder, graphs)[1]
         seen = [] if weights_seen is None else weights_seen
 

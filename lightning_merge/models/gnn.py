@@ -47,10 +47,16 @@ class _Convolution(nn.Module):
         self.edge_embedding1 = _embedding(BOND_TYPES, width)
         self.edge_embedding2 = _embedding(BOND_DIRECTIONS, width)
 
-    def aggregate(self, states: Tensor, around: Neighbourhoods) -> Tensor:
-        """Σ over edges of weight·(neighbour + bond), with no tensor of edges × width."""
-        bonds = torch.cat([self.edge_embedding1.weight, self.edge_embedding2.weight])
-        return torch.addmm(around.graphs.multiply(around.weights, states), around.bond_counts.to(bonds.dtype), bonds)
+    def bond_table(self) -> Tensor:
+        return torch.cat([self.edge_embedding1.weight, self.edge_embedding2.weight])
+
+    def update(self, sums: Tensor) -> Tensor:
+        return sums
+
+    def forward(self, messages: Tensor, around: Neighbourhoods) -> Tensor:
+        """Updates Σ over edges of weight·(neighbour + bond), with no tensor of edges × width."""
+        bonds, sums = self.bond_table(), around.graphs.multiply(around.weights, messages)
+        return self.update(torch.addmm(sums, around.bond_counts.to(bonds.dtype), bonds))
 
 
 class GcnLayer(_Convolution):
@@ -61,9 +67,6 @@ class GcnLayer(_Convolution):
     def message(self, states: Tensor) -> Tensor:
         return self.linear(states)
 
-    def forward(self, messages: Tensor, around: Neighbourhoods) -> Tensor:
-        return self.aggregate(messages, around)
-
 
 class GinLayer(_Convolution):
     def __init__(self, width: int) -> None:
@@ -73,8 +76,8 @@ class GinLayer(_Convolution):
     def message(self, states: Tensor) -> Tensor:
         return states
 
-    def forward(self, messages: Tensor, around: Neighbourhoods) -> Tensor:
-        return self.mlp(self.aggregate(messages, around))
+    def update(self, sums: Tensor) -> Tensor:
+        return self.mlp(sums)
 
 
 def dropout(states: Tensor, rate: float) -> Tensor:
@@ -110,20 +113,26 @@ class Encoder(nn.Module):
     def forward(self, graphs: GraphBatch, normalise: Normalise | None = None) -> list[Tensor]:
         """Every layer's atom states, after its batch norm."""
         around = Neighbourhoods.of(graphs, by_degree=self.conv == "gcn")
-        # A batch has few kinds of atom. As a product, the look-up has a far cheaper backward pass.
-        kinds, kind = (graphs.atoms[:, 0] * CHIRALITIES + graphs.atoms[:, 1]).unique(return_inverse=True)
-        table = self.x_embedding1(kinds // CHIRALITIES) + self.x_embedding2(kinds % CHIRALITIES)
         outputs: list[Tensor] = []
         convolution: Any
         for layer, convolution in enumerate(self.gnns):
-            if layer == 0 and not self.first_layer_by_kind:
-                messages = convolution.message(table[kind])
-            elif layer == 0:
-                messages = functional.one_hot(kind).to(table.dtype) @ convolution.message(table)
-            else:
-                messages = convolution.message(self.drop(outputs[-1].relu()))
+            messages = (
+                convolution.message(self.drop(outputs[-1].relu())) if layer else self._first_messages(graphs.atoms)
+            )
             outputs.append((normalise or self.normalise)(layer, convolution(messages, around)))
         return outputs
+
+    def embed(self, atoms: Tensor) -> Tensor:
+        return self.x_embedding1(atoms[:, 0]) + self.x_embedding2(atoms[:, 1])
+
+    def _first_messages(self, atoms: Tensor) -> Tensor:
+        first: Any = self.gnns[0]
+        if not (self.first_layer_by_kind and atoms.is_cpu):  # finding the kinds would make a GPU wait
+            return first.message(self.embed(atoms))
+        # A batch has few kinds of atom. As a product, the look-up has a far cheaper backward pass.
+        kinds, kind = (atoms[:, 0] * CHIRALITIES + atoms[:, 1]).unique(return_inverse=True)
+        table = self.embed(torch.stack([kinds // CHIRALITIES, kinds % CHIRALITIES], dim=1))
+        return functional.one_hot(kind).to(table.dtype) @ first.message(table)
 
     def drop(self, states: Tensor) -> Tensor:
         return dropout(states, self.dropout) if self.training and self.dropout else states

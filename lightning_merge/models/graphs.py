@@ -93,6 +93,11 @@ class GraphBatch:
         return self.sum_by_molecule(states) / self.sizes[:, None]
 
 
+def spans(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The ranges start … start + count, joined."""
+    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+
+
 def _csr_product(row_starts: Tensor, column: Tensor, weights: Tensor, dense: Tensor) -> Tensor:
     # embedding_bag is a CSR product that every device has, and the quickest one on a CPU.
     weights = weights.to(dense.dtype)

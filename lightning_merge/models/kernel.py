@@ -4,6 +4,7 @@ The kernel is the Tanimoto similarity of the square roots of Morgan counts, plus
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Self
 
 import torch
@@ -44,12 +45,10 @@ class FingerprintKernel(nn.Module):
 
     def tanimoto(self, morgan: Tensor) -> Tensor:
         """(molecules, training molecules)"""
-        table = morgan.float().sqrt().T.contiguous()
-        bits, counts = self.bits.int(), self.counts.float()
-        shared = embedding_bag(
-            bits, table, self.starts, mode="sum", per_sample_weights=counts.sqrt(), include_last_offset=True
-        ).T
-        totals = torch.cat([counts.new_zeros(1), counts]).double().cumsum(0)[self.starts.long()].diff().float()
+        roots, bits = self.counts.float().sqrt(), self.bits.int()
+        weighted_sums = partial(embedding_bag, bits, offsets=self.starts, mode="sum", include_last_offset=True)
+        shared = weighted_sums(morgan.float().sqrt().T.contiguous(), per_sample_weights=roots).T
+        totals = weighted_sums(roots.new_ones(morgan.shape[1], 1), per_sample_weights=self.counts.float())[:, 0]
         return shared / (morgan.sum(1, keepdim=True) + totals - shared).clamp(min=1e-6)
 
     def matrix(self, morgan: Tensor, descriptors: Tensor) -> Tensor:
@@ -61,7 +60,8 @@ class FingerprintKernel(nn.Module):
 
     def forward(self, morgan: Tensor, descriptors: Tensor) -> Tensor:
         blocks = zip(morgan.split(_BLOCK), descriptors.split(_BLOCK), strict=True)
-        return torch.cat([self.matrix(*block).double() @ self.coefficients.double() for block in blocks]).float()
+        exact = self.coefficients.double() if self.coefficients.is_cpu else self.coefficients  # the sum mostly cancels
+        return torch.cat([self.matrix(*block).to(exact.dtype) @ exact for block in blocks]).float()
 
 
 def solve_ridge(matrix: Tensor, targets: Tensor) -> Tensor:

@@ -140,6 +140,10 @@ class MultiTaskModel(nn.Module, ABC):
     def runner_of(self, tasks: Sequence[str]) -> Callable[[Mapping[str, Any]], dict[str, Tensor]]:
         """A function that gives `outputs` for a batch of each of these tasks. Equal batches share a pass of the backbone."""
 
+    def rows_at_once(self, examples: Examples, batch_size: int) -> int:
+        """How many inputs the function of `runner_of` gets."""
+        return batch_size
+
     def domain_columns(self, task: str) -> list[str]:
         """What `domain` adds to a task's answers."""
         raise UserError("--domain is for molecules. Leave it out.")
@@ -246,7 +250,7 @@ class MultiTaskModel(nn.Module, ABC):
             self.domain_columns(task)  # refuses a task that has none
         examples, run = self.encode_all(inputs), self.runner_of(list(inputs))
         results = {task: Answers([None] * len(own), dict(own.errors), own.truncated) for task, own in examples.items()}
-        for rows in _joint_batches(examples, batch_size):
+        for rows in _joint_batches(examples, min(self.rows_at_once(each, batch_size) for each in examples.values())):
             made = {id(examples[task]): task for task in rows}
             batches = {key: examples[task].batch(rows[task]) for key, task in made.items()}
             for task, outputs in run({task: batches[id(examples[task])] for task in rows}).items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,16 +18,20 @@ from lightning_merge.models.adapters import Adapter, AdapterMixture, Router
 from lightning_merge.models.gnn import Encoder
 from lightning_merge.models.graphs import GraphBatch
 from lightning_merge.models.kernel import FingerprintKernel
+from lightning_merge.models.screening import Environments
 from lightning_merge.serving.model import SWITCHING, MultiTaskModel
 from lightning_merge.settings import build
 from lightning_merge.store.head import Head
 from lightning_merge.store.merged import MergedFolder
 from lightning_merge.tables.columns import Inputs
+from lightning_merge.tasks.examples import Examples
 from lightning_merge.tasks.kinds.binary import Binary
 from lightning_merge.tasks.molecules.examples import Molecules
 from lightning_merge.tasks.molecules.modality import MOLECULES
 from lightning_merge.tasks.registry import task_from_record
 from lightning_merge.tasks.task import Task
+
+_SCREENED_ATOMS = 800  # for each row of the batch size
 
 
 def load_encoder(checkpoint: GnnCheckpoint, dropout: float = 0.0) -> Encoder:
@@ -154,16 +158,38 @@ class MoleculeModel(MultiTaskModel):
     def encoding_of(self, task: str) -> Hashable:
         return self.definition(task).form
 
+    def _screens(self) -> bool:
+        """Whether `screening` can run this model. It is for a CPU, and has no router, hooks or other precisions."""
+        weight = self.encoder.x_embedding1.weight
+        is_routed = self.adapters is not None and self.adapters.is_routed
+        is_plain = weight.is_cpu and weight.dtype is torch.float32 and not torch.is_autocast_enabled("cpu")
+        return is_plain and not (is_routed or self.before_task or self.encoder.training or torch.is_grad_enabled())
+
+    def rows_at_once(self, examples: Examples, batch_size: int) -> int:
+        """More molecules share more environments."""
+        if not self._screens():
+            return batch_size
+        return max(
+            batch_size, batch_size * _SCREENED_ATOMS // max(1, int(examples.sizes.sum() / max(1, len(examples))))
+        )
+
     def runner_of(self, tasks: Sequence[str]) -> Callable[[Mapping[str, Any]], dict[str, Tensor]]:
         def run(batches: Mapping[str, Any]) -> dict[str, Tensor]:
-            if self.adapters is not None or self.before_task is not None:  # each task has its own states
+            screens, distinct = self._screens(), {id(batch): batch for batch in batches.values()}
+            if not screens and (self.adapters is not None or self.before_task is not None):
                 return {task: self.outputs(task, batch) for task, batch in batches.items()}
-            distinct = {id(batch): batch for batch in batches.values()}
-            pooled = {key: self.features("", batch) for key, batch in distinct.items()}
-            return {
-                task: self._calibrated(task, self.heads[self.index(task)](pooled[id(batch)]), batch)
-                for task, batch in batches.items()
-            }
+            environments = {key: Environments.of(batch, self.encoder) for key, batch in distinct.items() if screens}
+
+            @cache  # tasks without adapters share their pass
+            def pooled(key: int, adapter: Adapter | None) -> Tensor:
+                return environments[key].pooled(self.encoder, adapter) if screens else self.features("", distinct[key])
+
+            outputs = {}
+            for task, batch in batches.items():
+                index = self.index(task)
+                states = pooled(id(batch), self.adapters and self.adapters.adapters[index])
+                outputs[task] = self._calibrated(task, self.heads[index](states), batch)
+            return outputs
 
         return run
 

@@ -32,7 +32,7 @@ def csv_writer(path: Path) -> Iterator[Callable[[Iterable[object]], None]]:
         staged.open("w", encoding="utf-8", newline="", errors="backslashreplace") as handle,
     ):
         writer = csv.writer(handle)
-        yield lambda cells: writer.writerow(map(as_text, cells))
+        yield lambda cells: writer.writerow([f"{cell:.7g}" if type(cell) is float else as_text(cell) for cell in cells])
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from lightning_merge import InputWarning, UserError, evaluate, export, finetune,
 from lightning_merge.methods import METHODS
 from tests import tiny
 from tests.methods.helpers import DATA_FREE, inputs_for
-from tests.molecules.conftest import ADAPTERS, AWKWARD, SMILES, carbon_share
+from tests.molecules.fixtures import ADAPTERS, AWKWARD, SMILES, carbon_share
 from tests.molecules.reference import pyg_batch
 
 
@@ -43,7 +43,10 @@ def test_every_method_merges_molecules(gnn, method):
     export("out", "single", "chloro")
     predictions = load("out").predict("chloro", AWKWARD)
     assert all(0 <= each["has_cl"] <= 1 for each in predictions)
-    assert method == "twin" or load("single").predict("chloro", AWKWARD) == predictions
+    if method != "twin":  # emr's merged model runs atom by atom, and its export by environments, which rounds otherwise
+        torch.testing.assert_close(
+            load("single").predict("chloro", AWKWARD), predictions, rtol=0, atol=1e-6 * (method == "emr")
+        )
 
 
 def test_variances_never_fall_below_every_input(gnn):

@@ -11,7 +11,7 @@ import torch
 import xxhash
 from safetensors.numpy import load_file, save
 
-from lightning_merge.models.graphs import GraphBatch
+from lightning_merge.models.graphs import GraphBatch, spans
 from lightning_merge.reporting import progress
 from lightning_merge.storage import cache_folder, staged_file
 from lightning_merge.tasks.examples import Examples
@@ -47,11 +47,6 @@ def cached(function: Featuriser, smiles: Sequence[str], *options: Any) -> Arrays
     return arrays
 
 
-def _spans(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The ranges start … start + count, joined."""
-    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-
-
 class Molecules(Examples):
     padded = False
 
@@ -72,8 +67,8 @@ class Molecules(Examples):
     def batch(self, indices: Sequence[int]) -> GraphBatch:
         chosen = np.asarray(indices)
         sizes, bond_counts = self.sizes[chosen], self._bond_counts[chosen]
-        atoms = self._atoms[_spans(self._first_atom[chosen], sizes)].astype(np.int64)
-        bonds = self._bonds[_spans(self._first_bond[chosen], bond_counts)].astype(np.int64)
+        atoms = self._atoms[spans(self._first_atom[chosen], sizes)].astype(np.int64)
+        bonds = self._bonds[spans(self._first_bond[chosen], bond_counts)].astype(np.int64)
         bonds[:, :2] += np.repeat(np.cumsum(sizes) - sizes, bond_counts)[:, None]
         graphs = GraphBatch.of(atoms, bonds, sizes)
         if self.morgan is not None and self.descriptors is not None:
