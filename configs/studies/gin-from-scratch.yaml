@@ -16,4 +16,5 @@ experts:
   muv: {trainer: {max_epochs: 1}}
 rows:
   Weight average: {merge: {method: average}}
-  G-Merging-s: {gmerge: {}, evaluate: {router: {enabled: false}}}
+  G-Merging-s, refitted: {gmerge: {}, evaluate: {router: {enabled: false}}}
+  G-Merging, refitted: {gmerge: {}}

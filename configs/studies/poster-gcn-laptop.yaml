@@ -14,6 +14,8 @@ rows:
   Multi-task learning: {merge: {method: {steps: 250}}}
   TIES: {grid: {merge.method.scale: [0.3, 1.0]}}
   AdaMerging: {merge: {method: {steps: 100}}}
+  G-Merging-s, refitted: {seeds: [0]}
+  G-Merging, refitted: {seeds: [0]}
   Top-k: {seeds: [0], grid: {evaluate.router.top_k: [2, 4]}}
   Scale λ: {seeds: [0], grid: {gmerge.method.scale: [0.0, 0.11]}}
   Both losses: {seeds: [0]}

@@ -5,7 +5,7 @@ title: G-Merging and its baselines on eight GCN experts
 out: out/poster-gcn-paper
 base: gcn_supervised_contextpred
 experts: {tox21: {}, toxcast: {}, sider: {}, clintox: {}, bbbp: {}, bace: {}, hiv: {}, muv: {}}
-gmerge: {steps: 5000}
+gmerge: {steps: 5000, refit: false}
 seeds: [0, 1, 2, 3, 4]
 rows:
   Pretrained: {merge: {method: pretrained}, published: {mean score: 61.1}}
@@ -18,6 +18,8 @@ rows:
   Twin: {merge: {method: {name: twin, scale: 0.11}}, published: {mean score: 61.5}}
   G-Merging-s: {gmerge: {}, evaluate: {router: {enabled: false}}, published: {mean score: 68.8}}
   G-Merging: {gmerge: {}, published: {mean score: 68.9}}
+  G-Merging-s, refitted: {gmerge: {refit: true}, evaluate: {router: {enabled: false}}}
+  G-Merging, refitted: {gmerge: {refit: true}}
   Top-k: {gmerge: {}, grid: {evaluate.router.top_k: [1, 2, 3, 4, 5, 6, 7, 8]}}
   Scale λ:
     evaluate: {router: {enabled: false}}
@@ -27,6 +29,7 @@ rows:
   No embedding loss: {gmerge: {md_weight: 0}, evaluate: {router: {enabled: false}}}
 sections:
   Methods: [Pretrained, Multi-task learning, Weight average, Task arithmetic, TIES, EMR, AdaMerging, Twin, G-Merging-s, G-Merging]
+  With refitted heads: ["G-Merging-s, refitted", "G-Merging, refitted"]
   The router's top-k: [Top-k]
   The effect of λ:
     text: λ scales the sum of task vectors under the adapters. At 0, nothing is merged. The router is off.

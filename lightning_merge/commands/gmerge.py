@@ -1,3 +1,4 @@
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ def gmerge(
     batch_size: int = defaults.TRAINING_BATCH,
     md_weight: float = defaults.LOSS_WEIGHT,
     twd_weight: float = defaults.LOSS_WEIGHT,
+    refit: bool = True,
     router: dict[str, Any] | None = None,
     seed: int = 0,
     checkpoint_every: int = defaults.CHECKPOINT_EVERY,
@@ -56,6 +58,7 @@ def gmerge(
         batch_size: Molecules per task and step on each device.
         md_weight: The weight of the L1 loss between molecule embeddings. 0 turns it off.
         twd_weight: The weight of the optimal-transport (TWD) loss between atom states. 0 turns it off.
+        refit: Refit each head to its adapted embeddings, without labels. false is the published method.
         router: enabled, temperature and top_k.
         seed: Seeds the adapters and the order of molecules.
         checkpoint_every: Steps between the checkpoints that a killed run continues from.
@@ -71,9 +74,14 @@ def gmerge(
     require(experts or model, "gmerge needs --experts. See --help.")
     require(model or not (drop or remerge), "--drop and --remerge need --model, the earlier model.")
     settings: dict[str, Any] = {"rank": rank, "steps": steps, "lr": lr, "batch_size": batch_size, "seed": seed}
-    settings |= {"md_weight": md_weight, "twd_weight": twd_weight}
+    settings |= {"md_weight": md_weight, "twd_weight": twd_weight, "refit": refit}
     require_positive(checkpoint_every=checkpoint_every)
     if model and (revised := revise(model, base, experts, drop, remerge, router)):
+        for name, value in (settings | {"method": method, "others": others}).items():
+            require(
+                value in (signature(gmerge).parameters[name].default, (revised.settings | revised.inputs)[name]),
+                f"Merging --model again uses the settings that it recorded. To change --{name}, start from --base.",
+            )
         inputs, settings = GMergingInputs(**revised.inputs, data=data, files=files), revised.settings
     else:
         inputs = GMergingInputs(experts or [], base, method, model, data, files, others, router)

@@ -29,9 +29,9 @@ from lightning_merge.training.batches import Batch
 from lightning_merge.training.every_task import EveryTaskModule, task_seed
 from lightning_merge.training.run import TrainingRun
 
-SETTINGS = ("rank", "steps", "lr", "batch_size", "seed", "md_weight", "twd_weight")
+SETTINGS = ("rank", "steps", "lr", "batch_size", "seed", "md_weight", "twd_weight", "refit")
 _CALIBRATION_MOLECULES = 1024
-_BATCH_STATISTICS_SHARE = 0.4
+_BATCH_STATISTICS_SHARE = {"gcn": 0.4, "gin": 0.9}  # of the steps. Under fixed statistics, a GIN's adapters learn badly
 
 
 class GMergingModule(EveryTaskModule):
@@ -53,6 +53,7 @@ class GMergingModule(EveryTaskModule):
         md_weight: float = defaults.LOSS_WEIGHT,
         twd_weight: float = defaults.LOSS_WEIGHT,
         seed: int = 0,
+        refit: bool = True,
     ) -> None:
         super().__init__(molecules, steps, batch_size, seed)
         require(
@@ -67,6 +68,7 @@ class GMergingModule(EveryTaskModule):
             torch.manual_seed(task_seed(seed, task))
             self.adapters.append(Adapter(len(merged.gnns), merged.width, rank))
         self.rank, self.lr, self.md_weight, self.twd_weight = rank, lr, md_weight, twd_weight
+        self.refit = refit  # of the heads, when the model is saved
         self._inputs: GMergingInputs | None = None
 
     @classmethod
@@ -99,7 +101,7 @@ class GMergingModule(EveryTaskModule):
 
     def on_train_batch_start(self, batch: Mapping[str, Batch], batch_idx: int) -> None:
         # Batch statistics make the early steps easy. The later ones train under the statistics that will be served.
-        switch = int(_BATCH_STATISTICS_SHARE * self.trainer.estimated_stepping_batches)
+        switch = int(_BATCH_STATISTICS_SHARE[self.merged.conv] * self.trainer.estimated_stepping_batches)
         if self.global_step == switch:
             self._calibrate()
         self.adapters.train(self.global_step < switch)

@@ -11,13 +11,16 @@ from safetensors.torch import save
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_merge.checkpoints.gnn import ADAPTER_FILE
-from lightning_merge.checkpoints.layout import HEADS
+from lightning_merge.checkpoints.layout import HEAD_FILE, HEADS
 from lightning_merge.checkpoints.side_files import copy_files
 from lightning_merge.checkpoints.task_record import TASK_FILE
+from lightning_merge.defaults import INFERENCE_BATCH
 from lightning_merge.figures import heat_map
 from lightning_merge.gmerging.inputs import GMergingInputs
+from lightning_merge.gmerging.refit import refit_head
 from lightning_merge.models.adapters import Adapter
-from lightning_merge.serving.molecule import MoleculeModel
+from lightning_merge.reporting import progress
+from lightning_merge.serving.molecule import MoleculeModel, load_encoder
 from lightning_merge.serving.opening import serve_expert
 from lightning_merge.storage import write_record
 from lightning_merge.store.head import write_head
@@ -25,7 +28,7 @@ from lightning_merge.store.merged import MergedFolder, write_description
 from lightning_merge.store.record import describe_input, read_merge_record
 from lightning_merge.tasks.examples import Examples
 
-_HEAT_MAP_MOLECULES, _INTERVAL_MOLECULES = 128, 512
+_HEAT_MAP_MOLECULES, _INTERVAL_MOLECULES, _REFIT_BATCHES = 128, 512, 32
 
 
 def write_gmerged(
@@ -53,10 +56,25 @@ def write_gmerged(
     record["needs"] = "unlabelled data"
     record["stores"] = "a head, an adapter and batch-norm statistics"
     write_description(folder, record)
+    if settings["refit"]:
+        _refit_heads(folder, inputs.experts, molecules)
     _widen_intervals(folder, inputs.experts, molecules)
     if inputs.router.enabled and len(record["experts"]) > 1:
         record["diagnostics"]["router_weights"] = _log_router(folder, molecules)
         write_description(folder, record)
+
+
+@torch.no_grad()
+def _refit_heads(folder: Path, experts: Mapping[str, Any], molecules: Mapping[str, Examples]) -> None:
+    """For the router both on and off, since a user can switch it."""
+    model: Any = MoleculeModel.of_merged(MergedFolder(folder), {"enabled": True}).eval()
+    for task, expert in progress("Refitting the heads", experts.items()):
+        index, own, encoder = model.index(task), molecules[task], load_encoder(expert).eval()
+        batches = [own.batch(rows) for rows in own.training_batches(INFERENCE_BATCH, [0])[:_REFIT_BATCHES]]
+        alone = torch.cat([model.adapters.adapters[index](model.encoder, batch)[1] for batch in batches])
+        routed = torch.cat([model.adapters(model.encoder, batch, index) for batch in batches])
+        refit_head(model.heads[index], [alone, routed], torch.cat([encoder.pooled(batch) for batch in batches]))
+        (folder / HEADS / task / HEAD_FILE).write_bytes(save(model.heads[index].state_dict(prefix="head.")))
 
 
 @torch.no_grad()

@@ -45,5 +45,5 @@ def revise(
         "others": record["config"]["others"],
         "router": overlay(record["gmerging"]["router"], router or {}),
     }
-    first = next(iter(record["gmerging"]["adapters"].values()))
+    first = {"refit": False, **next(iter(record["gmerging"]["adapters"].values()))}
     return Revised(inputs, {name: first[name] for name in SETTINGS})

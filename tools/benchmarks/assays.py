@@ -48,7 +48,9 @@ def train(sets: dict[str, dict], folder: Path, seed: int, **options: str) -> tup
         name: str(finetune(name, BASE, str(folder / name), seed=seed, trainer=trainer, **table, **options))
         for name, table in sets.items()
     }
-    return experts, str(gmerge(experts, str(folder / "gmerged"), BASE, seed=seed, router={"enabled": False}))
+    return experts, str(
+        gmerge(experts, str(folder / "gmerged"), BASE, seed=seed, refit=False, router={"enabled": False})
+    )
 
 
 def interval_rows(model: str) -> dict[str, tuple[float, ...]]:
