@@ -16,6 +16,7 @@ def evaluate(
     max_examples: int | None = None,
     json: str | None = None,
     split: Literal["test", "selection"] = "test",
+    only: list[str] | None = None,
     tasks: list[str] | dict[str, str] | None = None,
     classes: list[str] | dict[str, str] | None = None,
     files: list[str] | dict[str, TableInput] | None = None,
@@ -41,6 +42,7 @@ def evaluate(
         max_examples: Score only the first rows of each task.
         json: A file for the results.
         split: Which rows to score. Report on test (for GLUE, its validation split), and tune settings on selection.
+        only: The tasks to score. By default, all.
         tasks: NAME=TASK says which built-in task to score a head on, if it was not trained here. For one head, TASK will do.
         classes: NAME=CLASS,CLASS,... says what a head's outputs mean, in their order.
         files: NAME=FILE scores a task on this table. By default its columns are those of training, or text, text_pair and label.
@@ -82,7 +84,7 @@ def evaluate(
     )
     require(not (plots and unlabelled), "--plots needs labels.")
     plots_folder = None if plots is None else OutputFolder(plots, OutputKind.PLOTS, True, [*stored.files(), *tables])
-    evaluator = Evaluator(stored, choice, data, split, max_examples, labelled=not unlabelled)
+    evaluator = Evaluator(stored, choice, data, split, max_examples, labelled=not unlabelled, only=only)
     require(baseline in (None, "forest"), f"--baseline must be forest, not '{baseline}'.")
     if baseline:
         evaluator.add_forest()

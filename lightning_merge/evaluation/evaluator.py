@@ -1,7 +1,7 @@
 """Scores a model's tasks, and each task's expert on the same rows."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from lightning_merge.checkpoints.side_files import settings_hash
-from lightning_merge.errors import UserError, require, warn
+from lightning_merge.errors import UserError, require, unknown, warn
 from lightning_merge.evaluation.comparison import Comparison, interval
 from lightning_merge.evaluation.forest import forest_outputs
 from lightning_merge.evaluation.language import divergence_figures
@@ -44,12 +44,17 @@ class Evaluator:
         split: Split,
         most: int | None,
         labelled: bool = True,
+        only: Sequence[str] | None = None,
     ) -> None:
         require(
             labelled or stored.merged, "--unlabelled compares a merged model with its experts, and this is one expert."
         )
         self.stored, self.merged, self.labelled = stored, stored.merged, labelled
         heads, self._most = stored.heads(), most
+        chosen = [only] if isinstance(only, str) else only or heads
+        for name in (name for name in chosen if name not in heads):
+            raise unknown("task in --only:", name, heads)
+        heads = {name: head for name, head in heads.items() if name in chosen}
         self._modality = next((head.modality for head in heads.values() if head), None)
         may_sample = stored.merged and not choice.files
         self._sampled = [

@@ -15,7 +15,7 @@ from lightning_merge.tasks.public.glue import GLUE
 from lightning_merge.tasks.rows import Rows
 from lightning_merge.tasks.text.modality import TEXT
 from tests import tiny
-from tests.text.conftest import sentences
+from tests.text.fixtures import sentences
 
 REFERENCE = {
     "sst2": metrics.accuracy_score,
@@ -165,3 +165,10 @@ def test_the_estimate_for_numbers_follows_the_correlation():
     compared = Comparison("n", rows, expert + 0.7 * error, expert)
     true, (low, high) = compared.with_labels(0), compared.without_labels(60)["estimate_interval"]
     assert 60 < low < 100 * true["score"] / true["expert_score"] < high < 100
+
+
+def test_only_some_tasks_are_scored(merged, glue):
+    every, some = (evaluate(merged, data=glue, max_examples=30, only=only)["tasks"] for only in (None, ["stsb"]))
+    assert list(some) == ["stsb"] and some["stsb"]["score"] == every["stsb"]["score"]
+    with pytest.raises(UserError, match="Did you mean 'cola'"):
+        evaluate(merged, data=glue, only=["colla"])
