@@ -1,6 +1,7 @@
 """Alignment of language models: low-rank corrections are distilled toward each expert on its own samples, and folded in."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from lightning_merge.training.run import TrainingRun
 RANK, STEPS = 16, 24
 
 _HELD_OUT = 16
+_ROW_TOKENS = 48  # --batch_size counts inputs of this length
 _LONGEST_TEXT = 256  # in tokens
 _RATE = 100  # times --lr, which is set for whole weights: a correction is in units of its weight's size
 
@@ -82,6 +84,10 @@ class CorrectionModule(EveryTaskModule):
         self._hooks = [layer.register_forward_hook(corrections[name].hook) for name, layer in layers]
         self.automatic_optimization = False
 
+    def rows_of(self, task: str) -> int:
+        """Every task gets about as many tokens."""
+        return max(1, round(self.batch_size * _ROW_TOKENS / self.examples[task].sizes.mean()))
+
     def on_train_start(self) -> None:
         self.model.to(self.device)
 
@@ -131,9 +137,10 @@ class LanguageAligner:
         settings["steps"] = STEPS if settings["steps"] is None else settings["steps"]
         run = TrainingRun(folder, trainer, max_epochs=min(1, settings["steps"]))
         device = run.trainer.strategy.root_device
-        count = _HELD_OUT + min(examples, max(1, settings["steps"]) * settings["batch_size"] * run.trainer.world_size)
+        rows = max(1, settings["steps"]) * settings["batch_size"] * run.trainer.world_size
+        amount = _HELD_OUT + examples, (_HELD_OUT + rows) * _ROW_TOKENS
         targets = {
-            task: _targets(task, expert, texts.get(task), count, task_seed(seed, task), device)
+            task: _targets(task, expert, texts.get(task), *amount, task_seed(seed, task), device)
             for task, expert in progress("Running the experts", experts.items())  # one in memory at a time
         }
         model = _for(device, TextModel.of_merged(self.merged).eval())
@@ -184,15 +191,17 @@ def _for(device: torch.device, model: Any) -> Any:
 
 
 def _targets(
-    task: str, expert: Checkpoint, texts: Rows | None, count: int, seed: int, device: torch.device
+    task: str, expert: Checkpoint, texts: Rows | None, count: int, enough_tokens: int, seed: int, device: torch.device
 ) -> tuple[Examples, TokenChances]:
     served = _for(device, serve_expert(task, expert))
     tokenizer, network = served.tokenizer(task), served[task]
     if texts is None:
-        tokens: Examples = write_samples(network, tokenizer, count, seed)
+        tokens: Examples = write_samples(network, tokenizer, count, seed, enough_tokens)
     else:
         longest = min(_LONGEST_TEXT, served.max_length(task))
-        tokens = served.definition(task).encode(texts.sample(count, seed).inputs, tokenizer, longest, training=True)
+        encode = partial(served.definition(task).encode, tokenizer=tokenizer, max_length=longest, training=True)
+        fitting = int((encode(texts.sample(count, seed).inputs).sizes.cumsum() <= enough_tokens).sum())
+        tokens = encode(texts.sample(min(count, max(2 * _HELD_OUT, fitting)), seed).inputs)
         tokens.report(f"The texts of '{task}'")
     require(len(tokens.usable()) >= 10, f"'{task}' has under 10 texts. Give more, or none to use its own samples.")
     return tokens, TokenChances.of(network, tokens)

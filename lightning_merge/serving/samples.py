@@ -1,5 +1,6 @@
 """Text that a language model writes itself, with its own probabilities for each token. It needs no data and no prompt."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -15,17 +16,20 @@ from lightning_merge.tasks.text.tokens import length_limit, network_inputs
 
 _LIKELIEST = 64  # tokens whose probabilities are kept. The rest count as one
 _TEXT_TOKENS, _QUESTION_TOKENS, _ANSWER_TOKENS = 48, 24, 56
+_WARM_UP_TOKENS = 6
 _AT_ONCE = 64
 _PLACEHOLDER = "\ue000"
 
 
-def write_samples(network: Any, tokenizer: Any, count: int, seed: int) -> ScoredTokens:
-    """A chat model writes a user's message and then its answer, through its template. Any other continues an empty text."""
+def write_samples(network: Any, tokenizer: Any, count: int, seed: int, enough_tokens: float = math.inf) -> ScoredTokens:
+    """A chat model writes a user's message and then its answer, through its template. Any other writes plain text."""
     require(tokenizer is not None, "A language model needs its tokenizer to write samples. Save one into its folder.")
     rows: list[Encoded] = []
     with torch.random.fork_rng([network.device] if network.device.type == "cuda" else []):
         torch.manual_seed(seed)
         for start in progress("Sampling", range(0, count, _AT_ONCE), leave=False):
+            if sum(len(ids) for ids, _ in rows) >= enough_tokens:
+                break
             size = min(_AT_ONCE, count - start)
             rows += (
                 _conversations(network, tokenizer, size)
@@ -74,9 +78,13 @@ def _joined(prompt: list[int], written: list[int]) -> Encoded:
 
 
 def _texts(network: Any, tokenizer: Any, count: int) -> list[Encoded]:
+    """If the tokenizer puts no token before a text, fine-tuning saw none. Then a text starts with one that the model wrote."""
     starts = (tokenizer.bos_token_id, network.config.get_text_config().bos_token_id, *_ends(network, tokenizer), 0)
-    prompt = [next(each for each in starts if each is not None)]
-    return [_joined(prompt, own) for own in _continue(network, tokenizer, [prompt] * count, _TEXT_TOKENS)]
+    start = next(each for each in starts if each is not None)
+    prompts = [[start]] * count
+    if tokenizer("a")["input_ids"][0] != start:
+        prompts = [own[-2:-1] or [start] for own in _continue(network, tokenizer, prompts, _WARM_UP_TOKENS)]
+    return list(map(_joined, prompts, _continue(network, tokenizer, prompts, _TEXT_TOKENS)))
 
 
 def _conversations(network: Any, tokenizer: Any, count: int) -> list[Encoded]:

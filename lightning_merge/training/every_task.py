@@ -30,9 +30,13 @@ class EveryTaskModule(LightningModule):
         self.examples, self.targets = examples, targets or {}
         self.steps, self.batch_size, self.seed = steps, batch_size, seed
 
+    def rows_of(self, task: str) -> int:
+        """In each of a task's batches."""
+        return self.batch_size
+
     def _stream(self, task: str) -> Iterator[list[int]]:
         for epoch in count():
-            yield from self.examples[task].training_batches(self.batch_size, [task_seed(self.seed, task), epoch])
+            yield from self.examples[task].training_batches(self.rows_of(task), [task_seed(self.seed, task), epoch])
 
     def _batch(self, task: str, indices: list[int]) -> Batch:
         return Batch(
