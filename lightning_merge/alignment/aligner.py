@@ -13,6 +13,7 @@ from lightning_merge.alignment.probes import LONGEST_PROBE, ProbeMaker, Probes
 from lightning_merge.alignment.report import write_aligned
 from lightning_merge.alignment.targets import ExpertTargets, with_held_out
 from lightning_merge.checkpoints.checkpoint import Checkpoint
+from lightning_merge.devices import training_precision
 from lightning_merge.errors import require
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.reporting import note, progress
@@ -81,7 +82,8 @@ class Aligner:
         if must_be_lean(max_memory, specs, len(experts), settings["batch_size"], longest):
             note("Adam's state does not fit in --max_memory, so align uses Adafactor and recomputes activations.")
             settings["lean"] = True
-        run = TrainingRun(folder, trainer, max_epochs=min(1, settings["steps"]))
+        precision = training_precision((trainer or {}).get("accelerator", "auto"))  # of distillation alone
+        run = TrainingRun(folder, trainer, max_epochs=min(1, settings["steps"]), precision=precision)
         device = run.trainer.strategy.root_device
         self.model.to(device)
         without_texts = {task: expert for task, expert in experts.items() if task not in texts}

@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import Adafactor
 
 from lightning_merge.alignment.head_input import join
+from lightning_merge.alignment.refit import StateMap
 from lightning_merge.alignment.targets import ExpertTargets
+from lightning_merge.devices import send
 from lightning_merge.serving.model import MultiTaskModel
 from lightning_merge.training.batches import Batch
 from lightning_merge.training.every_task import EveryTaskModule
@@ -65,13 +67,16 @@ class DistilModule(EveryTaskModule):
 
     def on_train_start(self) -> None:
         self.model.to(self.device)
+        self.state_maps = {
+            task: StateMap(*(part.to(self.device) for part in each)) for task, each in self.state_maps.items()
+        }
 
     def _loss(self, task: str, batch: Batch) -> Tensor:
         targets = self.expert_targets[task]
         ours = join(targets.head_input.capture(self.model[task], batch.inputs, self.state_maps[task]))
         wanted = join([targets.expert[index] for index in batch.indices])
         states, logits = (
-            (own - target.to(self.device)).square().mean() / variance
+            (own - send(target, self.device)).square().mean() / variance
             for own, target, variance in zip(ours, wanted, self.variances[task], strict=True)
         )
         return states + self.logit_weight * logits

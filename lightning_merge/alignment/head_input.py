@@ -55,7 +55,7 @@ class HeadInput(NamedTuple):
         return cls(kind, called[0])
 
     def capture(
-        self, network: Any, batch: Mapping[str, Tensor], correction: StateMap | None = None
+        self, network: Any, batch: Mapping[str, Tensor], correction: StateMap | None = None, to_host: bool = False
     ) -> list[Activations]:
         """Runs a batch. With a `correction`, the head gets the states after that map."""
         batch = {name: value.to(network.device) for name, value in batch.items()}
@@ -67,13 +67,16 @@ class HeadInput(NamedTuple):
 
         with network.get_submodule(self.layer).register_forward_pre_hook(hook):
             logits = self.kind.logits(network(**batch))
-        found = []
-        for states, own, real in zip(captured[0].float(), logits.float(), batch["attention_mask"].bool(), strict=True):
-            if self.kind.per_token:
-                found.append(Activations(states[real], own[real]))
-            else:  # a decoder's head reads every token, and answers from the last
-                found.append(Activations(states[None] if states.ndim == 1 else states[real][-1:], own[None]))
-        return found
+        states, logits, real = (
+            each.cpu() if to_host else each
+            for each in (captured[0].float(), logits.float(), batch["attention_mask"].bool())
+        )
+        if self.kind.per_token:
+            counts = real.sum(1).tolist()
+            return list(map(Activations, states[real].split(counts), logits[real].split(counts)))
+        if states.ndim == 3:  # a decoder's head reads every token, and answers from the last
+            states = states.take_along_dim(real.cumsum(1).argmax(1)[:, None, None], dim=1)[:, 0]
+        return list(map(Activations, states.split(1), logits.split(1)))
 
     @torch.no_grad()
     def capture_all(self, network: Any, tokens: Tokens, indices: Sequence[int]) -> list[Activations]:
@@ -81,6 +84,6 @@ class HeadInput(NamedTuple):
         order = sorted(indices, key=lambda index: tokens.sizes[index])
         for start in range(0, len(order), INFERENCE_BATCH):
             batch = order[start : start + INFERENCE_BATCH]
-            for index, each in zip(batch, self.capture(network, tokens.batch(batch)), strict=True):
-                found[index] = Activations(each.states.cpu().clone(), each.logits.cpu().clone())
+            for index, each in zip(batch, self.capture(network, tokens.batch(batch), to_host=True), strict=True):
+                found[index] = Activations(each.states.clone(), each.logits.clone())
         return [found[index] for index in indices]

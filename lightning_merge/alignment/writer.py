@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 from lightning_merge.alignment.drafts import LONGEST_SENTENCE, Draft, SecondDraft
 from lightning_merge.alignment.vocabulary import Sentence, WriterVocabulary
+from lightning_merge.checkpoints.hf.loading import load_network
 from lightning_merge.checkpoints.source import find_source
 from lightning_merge.errors import UserError, first_line
 from lightning_merge.tables.columns import Inputs
@@ -24,9 +25,7 @@ class Writer:
         self.source = find_source(reference)
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(self.source.folder)
-            self.network = (
-                AutoModelForCausalLM.from_pretrained(self.source.folder, dtype=torch.float32).to(device).eval()
-            )
+            self.network = load_network(AutoModelForCausalLM, self.source.folder, dtype=torch.float32).to(device).eval()
         except (OSError, ValueError) as error:
             raise UserError(f"--writer {reference} is not a causal language model: {first_line(error)}") from error
         self.words: list[str] = self.tokenizer.batch_decode([[index] for index in range(len(self.tokenizer))])

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import get_linear_schedule_with_warmup
 
 from lightning_merge.checkpoints.hf.classes import class_for
+from lightning_merge.checkpoints.hf.loading import load_network
 from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 from lightning_merge.checkpoints.side_files import copy_files, patch_tokenizer
 from lightning_merge.devices import training_precision
@@ -72,7 +73,7 @@ class TextExpertModule(ExpertModule):
         stored = set(base.stored_names())
         slots = base.architecture.slots if task.generates else base.architecture.backbone
         state = {slot.key: base.read(name) for name, slot in slots.items() if name in stored}
-        model = network_class.from_pretrained(None, config=config, state_dict=state, dtype=torch.float32)
+        model = load_network(network_class, config=config, state_dict=state, dtype=torch.float32)
         model.config.architectures = [type(model).__name__]
         if lora_rank is not None:
             require(task.generates and lora_rank > 0, "--lora_rank is for language models, and must be above zero.")

@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 
 from lightning_merge.checkpoints.hf.architecture import Architecture
 from lightning_merge.checkpoints.hf.classes import class_for
+from lightning_merge.checkpoints.hf.loading import load_network
 from lightning_merge.checkpoints.hf.model_config import differences
 from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 from lightning_merge.checkpoints.side_files import Files, sentence_files
@@ -111,9 +112,7 @@ class TextModel(MultiTaskModel):
         modules: Files,
     ) -> None:
         config = architecture.config
-        network = type(architecture.model).from_pretrained(
-            None, config=config, state_dict=state, dtype=config.dtype or "auto"
-        )
+        network = load_network(type(architecture.model), config=config, state_dict=state, dtype=config.dtype or "auto")
         if (folder / "generation_config.json").exists():
             network.generation_config = GenerationConfig.from_pretrained(folder)
         network.register_forward_pre_hook(partial(self._prepare, task), with_kwargs=True)
