@@ -11,6 +11,8 @@ from lightning_merge.process import quieten_libraries, tune_process
 BENCHMARKS = {
     "solvers": "benchmarks.solvers:against_textbook",
     "mergekit": "benchmarks.commands:against_mergekit",
+    "billion_ties": "benchmarks.commands:billion_ties",
+    "recipes": "benchmarks.commands:recipes",
     "adaptive": "benchmarks.solvers:adaptive_against_wudi",
     "finetune": "benchmarks.text:against_trainer",
     "serving": "benchmarks.serving:against_separate_experts",
@@ -24,6 +26,8 @@ BENCHMARKS = {
     "growth": "benchmarks.scale:growth",
     "ranks": "benchmarks.scale:ranks",
     "billion": "benchmarks.scale:billion",
+    "estimates": "benchmarks.scale:estimates",
+    "gpus": "benchmarks.gpus:report",
     "kills": "benchmarks.kills:twenty_kills",
 }
 

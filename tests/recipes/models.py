@@ -22,14 +22,16 @@ def noise(key, shape):
     return torch.from_numpy(np.random.RandomState(zlib.crc32(key.encode())).standard_normal(tuple(shape))).float()
 
 
-def write_models(root):
+def write_models(root, hidden_size=32, intermediate_size=64):
     sizes = {"base": 0, "a": 0.02, "b": 0.03, "c": 0.015, "slight": 4e-4, "slighter": 2e-4, "chat": 0.02, "tools": 0.02}
     added = {"chat": ["<start>", "<end>"], "tools": ["<end>", "<call>"]}
     for name, size in sizes.items():
         tokenizer = tiny.tokenizer()
         tokenizer.add_tokens(added.get(name, []), special_tokens=True)
         tokenizer.chat_template = TEMPLATE if name == "chat" else None
-        model = tiny.llama(num_hidden_layers=4, hidden_size=32, intermediate_size=64, vocab_size=len(tokenizer))
+        model = tiny.llama(
+            num_hidden_layers=4, hidden_size=hidden_size, intermediate_size=intermediate_size, vocab_size=len(tokenizer)
+        )
         for key, value in model.state_dict().items():
             value.copy_(
                 0.2 * noise(key, value.shape)
@@ -38,7 +40,7 @@ def write_models(root):
         model.save_pretrained(root / name)
         tokenizer.save_pretrained(root / name)
     (root / "adapter").mkdir()
-    shapes = {"A": (2, 32), "B": (32, 2)}
+    shapes = {"A": (2, hidden_size), "B": (hidden_size, 2)}
     keys = {
         f"base_model.model.model.layers.{n}.self_attn.q_proj.lora_{side}.weight": shapes[side]
         for n in range(4)

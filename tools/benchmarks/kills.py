@@ -51,8 +51,8 @@ def twenty_kills() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"  # the last bit of a product can depend on the number of threads
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        inputs = llama_family(folder, experts=3, width=128, layers=40)
-        merge = [*LIGHTNING_MERGE, "merge", *inputs, "--method", "wudi", "--accelerator", "cpu", "--out"]
+        inputs = llama_family(folder, experts=3, width=256, layers=48)
+        merge = [*LIGHTNING_MERGE, "merge", *inputs, "--accelerator", "cpu", "--out"]
         chance = random.Random(0)
         for number in range(KILLS):
             print(f"Kill {number + 1}:", kill_once([*merge, str(folder / "out")], folder, chance), flush=True)

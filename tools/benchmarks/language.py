@@ -129,7 +129,7 @@ def grid(method: str) -> Iterator[tuple[str, dict[str, Any]]]:
                 recipe | {"models": models} | ({"base_model": BASE} if based else {}),
             )
         return
-    for density, weight in product((0.5, 0.9), (0.5, 0.75, 1.0)):
+    for density, weight in product((0.5, 0.9), (0.6, 1.0)):
         models = [{"model": path} for path in experts().values()]
         parameters = {"density": density, "weight": weight, "normalize": False}
         yield (

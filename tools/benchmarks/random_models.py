@@ -9,6 +9,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from lightning_merge.checkpoints.hf.architecture import Architecture
 from lightning_merge.checkpoints.writer import WeightWriter
 
+BILLION = {"experts": 3, "width": 2048, "layers": 16, "vocabulary": 128256}  # Llama 3.2 1B's shapes
+
 
 def llama_family(folder: Path, experts: int, width: int, layers: int, vocabulary: int = 1000) -> list[str]:
     """Writes a bfloat16 base and its experts, and returns them as arguments for merge."""

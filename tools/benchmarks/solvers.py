@@ -1,9 +1,12 @@
 """The solvers alone, on random task vectors of real shapes."""
 
+import math
 import statistics
+from collections.abc import Callable
 from functools import partial
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.measure import DEVICE, seconds
 from lightning_merge import TaskVectors
@@ -46,6 +49,35 @@ def extrapolated(name: str, vectors: torch.Tensor, steps: int = 20) -> tuple[flo
     return idle + (busy - idle) * STEPS / steps, (busy - idle) / steps
 
 
+def product_flops(name: str) -> float:
+    """Of all RoBERTa-base's matrices, as torch counts them: products only, and no factorisations."""
+    total = 0.0
+    for shape, count in ROBERTA_BASE.items():
+        vectors = random_vectors(5, shape)
+        if name == "textbook WUDI":
+            merged = vectors.sum(0).requires_grad_()
+            total += (
+                count
+                * STEPS
+                * counted(partial(textbook_step, vectors, merged, torch.optim.Adam([merged]), torch.ones(())))
+            )
+            continue
+        choices = [{"name": name, "steps": steps} for steps in (0, 1)] if name == "wudi" else [name]
+        flops = [counted(partial(build_method(each).merge, TaskVectors.of(vectors))) for each in choices]
+        total += count * (flops[0] + STEPS * (flops[-1] - flops[0]))
+    return total
+
+
+def counted(work: Callable[[], object]) -> int:
+    aten = torch.ops.aten
+    in_place = dict.fromkeys(
+        (aten.addmm_, aten.baddbmm_), lambda _, left, right, *__, **___: 2 * math.prod(left) * right[-1]
+    )
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        work()
+    return counter.get_total_flops()
+
+
 def against_textbook() -> None:
     totals = {"textbook WUDI": 0.0, "wudi": 0.0, "wudi_direct": 0.0, "two_sided": 0.0}
     for shape, count in ROBERTA_BASE.items():
@@ -62,10 +94,21 @@ def against_textbook() -> None:
         ]
         for name, times in zip(totals, zip(*rounds, strict=True), strict=True):
             totals[name] += count * statistics.median(times)
+    matrix = random_vectors(1, (2048, 2048))[0]
+    rate = 2 * 2048**3 / seconds(lambda: matrix @ matrix, repeats=9)
     print_table(
+        f"The machine multiplies matrices at {rate / 1e9:.0f} GFLOP/s. "
         "RoBERTa-base shapes, 5 experts: one matrix per shape, times the count; 300 steps from 1 (textbook) or 20 (wudi)",
-        ["solver", "seconds", "times as fast as the textbook form"],
-        [(name, f"{total:.1f}", f"{totals['textbook WUDI'] / total:.1f}") for name, total in totals.items()],
+        ["solver", "seconds", "times as fast as the textbook form", "share of that rate"],
+        [
+            (
+                name,
+                f"{total:.1f}",
+                f"{totals['textbook WUDI'] / total:.1f}",
+                f"{product_flops(name) / total / rate:.0%}",
+            )
+            for name, total in totals.items()
+        ],
     )
     vectors = random_vectors(5, (128, 128))
     exact, rounded = (
