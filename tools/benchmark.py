@@ -1,5 +1,6 @@
 """Speed and memory, as ratios from one run. Use an idle machine: .venv/bin/python tools/benchmark.py [NAME ...]"""
 
+import compileall
 import os
 import platform
 import sys
@@ -36,6 +37,7 @@ def main(names: list[str]) -> None:
     if not set(names) <= set(BENCHMARKS):
         sys.exit(f"{__doc__}\nNames: {', '.join(BENCHMARKS)}")
     sys.path.append(str(Path(__file__).parents[1]))  # the tests' oracles are also the baselines here
+    compileall.compile_dir(Path(__file__).parents[1] / "lightning_merge", quiet=1)  # as in an installed package
     tune_process()
     quieten_libraries()
     print(f"{platform.platform()}, {os.cpu_count()} cores")

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 import pytest
 
@@ -15,6 +16,7 @@ from tests.molecules.fixtures import SMILES
 from tests.text.fixtures import sentences
 
 STUDIES = [name for name, path in shipped_configs().items() if path.parent.name == "studies"]
+OTHER_VALUES = r"at (0\.01|0\.1|0\.8|1)$|uniform|No graph|Scale|^G-Merging-s"  # rows that differ from another only in a value
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +71,8 @@ def test_a_paper_scale_study_runs_a_few_steps(name, stand_ins):
         options["finetune"]["max_length"] = 32
     if options["merge"]:
         options["merge"]["method"]["steps"] = 2
-    results = study(**options | {"seeds": [0], "evaluate": {"bootstrap": 0}})
+    options["rows"] = {row: own for row, own in options["rows"].items() if not re.search(OTHER_VALUES, row)}
+    results = study(**options | {"sections": None, "seeds": [0], "evaluate": {"bootstrap": 0}})
     for row in results["rows"].values():
         [variant] = row["variants"]
         assert list(variant["test"]["tasks"]) == list(options["experts"])
