@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import os
 import threading
@@ -15,9 +16,11 @@ pytest_plugins = ["tests.text.fixtures", "tests.molecules.fixtures"]
 
 REAL_DATA = os.environ.get("LIGHTNING_MERGE_DATA")
 torch.set_num_threads(1)
+gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # the libraries' millions of objects would slow every collection
     for item in items:
         if item.get_closest_marker("data") and not REAL_DATA:
             item.add_marker(pytest.mark.skip(reason="LIGHTNING_MERGE_DATA is unset"))

@@ -34,8 +34,8 @@ def test_a_slurm_job_that_does_not_fit_says_what_to_change(bert, job, message, m
 
 def test_the_process_group_is_destroyed_before_the_interpreter_ends(bert):
     Path("script.py").write_text(f"""
-import atexit, torch
-atexit.register(lambda: print("group alive:", torch.distributed.is_initialized()))
+import atexit, os, torch
+atexit.register(lambda: os.write(1, b"group alive: %r" % torch.distributed.is_initialized()))
 from lightning_merge import merge
 merge(**{bert!r}, out="out", devices=2, accelerator="cpu")
 """)

@@ -26,7 +26,7 @@ def test_a_text_expert():
     rows = [(text, "glad" if positive else "sad") for text, positive, _ in sentences(600, 0)]
     tiny.write_csv("reviews.csv", ["text", "mood"], rows)
     run_example("TextExpertModule.for_task", base, **{"lr=1e-4": "lr=1e-2"})
-    assert evaluate("experts/mood")["mean_score"] > 90
+    assert evaluate("experts/mood", bootstrap=0)["mean_score"] > 90
     assert load("experts/mood").predict("mood", ["the good cat"]) == ["glad"]
     finetune("mood", base, "experts/mood", train="reviews.csv", inputs=["text"], labels=["mood"], overwrite=True)
 
@@ -34,7 +34,7 @@ def test_a_text_expert():
 def test_a_molecular_expert(gnn, assays):
     Path("assay.csv").write_text(Path(assays).read_text().replace("has_cl", "toxic"))
     run_example("MoleculeExpertModule.for_task", gnn["base"])
-    assert evaluate("assays/toxic")["mean_score"] > 90
+    assert evaluate("assays/toxic", bootstrap=0)["mean_score"] > 90
     with pytest.raises(UserError, match="another run's weights"):
         run_example("MoleculeExpertModule.for_task", gnn["base"])
     with pytest.raises(UserError, match="is not a text model"):

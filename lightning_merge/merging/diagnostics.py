@@ -36,4 +36,8 @@ class TensorDiagnostics:
             self._add("interference", interference_sums(tasks.stacked, merged.vector))
 
     def entry(self, **more: Any) -> dict[str, Any]:
-        return self._entry | {name: values.tolist() for name, values in self._sums.items()} | more
+        if not self._sums:
+            return self._entry | more
+        joined = torch.cat([each.flatten() for each in self._sums.values()]).cpu()  # one wait for the device
+        parts = zip(self._sums.items(), joined.split([each.numel() for each in self._sums.values()]), strict=True)
+        return self._entry | {name: part.view(values.shape).tolist() for (name, values), part in parts} | more

@@ -1,4 +1,4 @@
-"""Remembers how a base and its experts fit together, so that merging them again need not import transformers."""
+"""Remembers how a base and its experts fit together, so that merging them again does not wait for the import of transformers."""
 
 import json
 import tempfile

@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 
@@ -32,7 +31,11 @@ class DeviceError(RuntimeError):
 
 
 def _tensors(values):
-    return [each for each in tree_leaves(values) if isinstance(each, Tensor) and not each.is_meta]
+    if isinstance(values, Tensor):
+        return [] if values.is_meta else [values]
+    if isinstance(values, dict):
+        values = list(values.values())
+    return [each for value in values for each in _tensors(value)] if isinstance(values, tuple | list) else []
 
 
 def _storage(tensor):

@@ -128,7 +128,7 @@ def test_language_models(small):
 
 
 def test_evaluate_and_predict_text(merged, glue):
-    here, there = (evaluate(merged, data=glue, max_examples=20, accelerator=device) for device in DEVICES)
+    here, there = (evaluate(merged, data=glue, max_examples=20, bootstrap=3, accelerator=device) for device in DEVICES)
     assert there["mean_score"] == pytest.approx(here["mean_score"], abs=0.1)
     table = tiny.write_csv("in.csv", ["sentence"], [("a good film",), ("bad",)])
     here, there = (tiny.read_csv(predict(merged, table, f"{device}.csv", device=device)) for device in DEVICES)
@@ -153,5 +153,5 @@ def test_molecules(gnn, assays):
     assert_answers_alike("out", SMILES[:5], domain=False)
     here, there = (load("out", device=device).predict("share", SMILES[:5], domain=True) for device in DEVICES)
     torch.testing.assert_close(here, there, atol=1e-2, rtol=1e-3)
-    here, there = (evaluate("out", accelerator=device) for device in DEVICES)
+    here, there = (evaluate("out", bootstrap=3, accelerator=device) for device in DEVICES)
     assert there["mean_score"] == pytest.approx(here["mean_score"], abs=0.5)

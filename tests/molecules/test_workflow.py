@@ -26,7 +26,7 @@ def test_pretraining_and_experts_learn(gnn):
         + tiny.scalars(f"{gnn['experts']['chloro']}/logs")["train/loss"]
     )
     assert last < first
-    assert all(evaluate(expert)["mean_score"] > 75 for expert in gnn["experts"].values())
+    assert all(evaluate(expert, bootstrap=0)["mean_score"] > 75 for expert in gnn["experts"].values())
     predicted = load(gnn["experts"]["carbon"]).predict("carbon", SMILES)
     errors = torch.tensor(
         [each["share"] - carbon_share(smiles) for each, smiles in zip(predicted, SMILES, strict=True)]
@@ -88,9 +88,9 @@ def test_text_and_molecules_do_not_mix(gnn, bert):
 def test_adapters_recover_what_the_coarse_merge_loses(gnn, gmerged):
     merge(**gnn, out="coarse", method=tiny.read_json(f"{gmerged}/merge.json")["config"]["method"])
     tiny.assert_same_weights("coarse", gmerged)
-    coarse = evaluate("coarse")["mean_normalized"]
+    coarse = evaluate("coarse", bootstrap=0)["mean_normalized"]
     for router in (None, {"enabled": False}, {"top_k": 2}):
-        assert evaluate(gmerged, router=router)["mean_normalized"] > max(95, coarse)
+        assert evaluate(gmerged, router=router, bootstrap=0)["mean_normalized"] > max(95, coarse)
     events = EventAccumulator(f"{gmerged}/logs").Reload().Tags()
     assert "router/all sites" in events["images"] and {"md/nitro", "twd/nitro"} <= set(events["scalars"])
 
@@ -123,7 +123,7 @@ def test_adding_a_task_retrains_nothing(gnn, gmerged):
     gmerge([gnn["experts"]["carbon"]], "three", model="two", **{**ADAPTERS, "rank": 16})
     tiny.assert_same_weights("two", "three")
     torch.testing.assert_close(adapter("two", "nitro"), adapter("three", "nitro"), rtol=0, atol=0)
-    assert evaluate("three")["tasks"]["carbon"]["normalized"] > 80
+    assert evaluate("three", bootstrap=0)["tasks"]["carbon"]["normalized"] > 80
 
 
 def test_dropping_or_replacing_a_task_equals_a_fresh_gmerge(gnn):

@@ -16,7 +16,9 @@ from tests.molecules.fixtures import SMILES
 from tests.text.fixtures import sentences
 
 STUDIES = [name for name, path in shipped_configs().items() if path.parent.name == "studies"]
-OTHER_VALUES = r"at (0\.01|0\.1|0\.8|1)$|uniform|No graph|Scale|^G-Merging-s"  # rows that differ from another only in a value
+OTHER_VALUES = (
+    r"at (0\.01|0\.1|0\.8|1)$|uniform|No graph|Scale|^G-Merging-s"  # rows that differ from another only in a value
+)
 
 
 @pytest.fixture(scope="module")

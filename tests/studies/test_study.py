@@ -76,7 +76,9 @@ def test_a_sweep_is_selected_on_one_split_and_reported_on_another(finished, conf
     for scale in SCALES:
         pair = [experts["sst2"], experts["stsb"]]  # the study's own stsb has the same seed and settings
         model = merge(config["base"], pair, f"scale{scale}", {"name": "task_arithmetic", "scale": scale})
-        scores.append({split: evaluate(model, data=config["data"], split=split) for split in ("selection", "test")})
+        scores.append(
+            {split: evaluate(model, data=config["data"], split=split, bootstrap=0) for split in ("selection", "test")}
+        )
     means = [each["selection"]["mean_normalized"] for each in scores]
     best = means.index(max(means))
     variants = finished[1]["rows"]["sweep"]["variants"]

@@ -101,7 +101,7 @@ def test_alignment_improves_the_merge_and_keeps_its_format(merged, glue, with_te
     for table in Path(shutil.copytree(glue, "unlabelled")).rglob("*.tsv"):
         table.write_text("".join(line.rpartition("\t")[0] + "\n" for line in table.read_text().splitlines()))
     align(merged, "out", data="unlabelled" if with_texts else None, **QUICK)
-    before, after = (evaluate(each, data=glue)["mean_normalized"] for each in (merged, "out"))
+    before, after = (evaluate(each, data=glue, bootstrap=0)["mean_normalized"] for each in (merged, "out"))
     assert after > before + 5 and after > (95 if with_texts else 85)
     assert tiny.read_json("out/merge.json")["needs"] == ("unlabelled data" if with_texts else "no data")
     export("out", "single", "cola")

@@ -18,7 +18,7 @@ from tests.text.fixtures import QUICK, sentences
 
 def test_an_expert_learns_and_is_a_plain_model(experts, glue):
     assert pipeline("text-classification", experts["sst2"])("the film is good cat")[0]["label"] == "positive"
-    assert evaluate(experts["sst2"], data=glue)["mean_score"] > 80
+    assert evaluate(experts["sst2"], data=glue, bootstrap=0)["mean_score"] > 80
     assert {"train/loss", "selection/accuracy", "evaluate/test/sst2/score"} <= set(
         tiny.scalars(f"{experts['sst2']}/logs")
     )
@@ -28,7 +28,9 @@ def test_the_best_checkpoint_is_kept(base, glue):
     finetune("stsb", base, "out", data=glue, lr=0.1, warmup=1.0, trainer={"max_epochs": 8})
     scores = tiny.scalars("out/logs")["selection/pearson_spearman"]
     assert scores[-1] < max(scores) - 0.01
-    assert evaluate("out", data=glue, split="selection")["mean_score"] == pytest.approx(max(scores), abs=1e-3)
+    assert evaluate("out", data=glue, split="selection", bootstrap=0)["mean_score"] == pytest.approx(
+        max(scores), abs=1e-3
+    )
 
 
 def test_own_table_of_large_numbers(base):
@@ -43,7 +45,7 @@ def test_own_table_of_large_numbers(base):
 
 def test_a_decoder_can_be_an_expert(glue):
     finetune("sst2", tiny.save(tiny.llama(), "base"), "out", data=glue, **QUICK)
-    assert evaluate("out", data=glue)["mean_score"] > 80
+    assert evaluate("out", data=glue, bootstrap=0)["mean_score"] > 80
 
 
 @pytest.mark.parametrize("step", [7, 17, 20])
@@ -93,7 +95,10 @@ def test_a_killed_run_on_two_ranks_continues(base, glue):
     assert not Path("out").exists()
     assert "Continuing from" in tiny.run(*arguments).stderr
     recorded = tiny.read_json("out/task.json")["training"]["selection_score"]
-    assert evaluate("out", data=glue, split="selection")["mean_score"] == pytest.approx(recorded) and recorded > 80
+    assert (
+        evaluate("out", data=glue, split="selection", bootstrap=0)["mean_score"] == pytest.approx(recorded)
+        and recorded > 80
+    )
 
 
 def test_a_lightning_checkpoint_is_an_expert(base, glue):
@@ -148,7 +153,7 @@ def test_robertas_limit_leaves_out_its_reserved_positions():
 @pytest.mark.gpu
 def test_training_on_a_gpu_uses_mixed_precision(base, glue):
     finetune("sst2", base, "out", data=glue, **{**QUICK, "trainer": {"max_epochs": 4}})
-    assert evaluate("out", data=glue)["mean_score"] > 80
+    assert evaluate("out", data=glue, bootstrap=0)["mean_score"] > 80
 
 
 def test_each_tasks_head_starts_elsewhere(base, glue):

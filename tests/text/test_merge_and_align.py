@@ -45,8 +45,8 @@ def test_on_two_ranks(two, glue):
     tiny.run("merge", *tiny.flags(two), "--out", "two/out", "--align", "--devices", 2, "--accelerator", "cpu")
     assert [path.name for path in Path("two").iterdir()] == ["out"]
     assert tiny.read_json("two/out/merge.json")["diagnostics"]["ranks"] == 2
-    alone = evaluate(merge(**two, out="one", align=True), data=glue)["mean_normalized"]
-    assert evaluate("two/out", data=glue)["mean_normalized"] == pytest.approx(alone, abs=3)
+    alone = evaluate(merge(**two, out="one", align=True), data=glue, bootstrap=0)["mean_normalized"]
+    assert evaluate("two/out", data=glue, bootstrap=0)["mean_normalized"] == pytest.approx(alone, abs=3)
 
 
 def test_mistakes_are_refused_before_the_merge(two, monkeypatch):
@@ -86,6 +86,6 @@ def test_a_tight_budget_holds_less_and_aligns_as_well(merged, glue, monkeypatch)
             align(merged, name, max_memory=budget, steps=1, **options | {"examples": 40})
         align(merged, name, max_memory=budget, steps=20, overwrite=True, **options)
         assert tiny.read_json(f"{name}/merge.json")["alignment"].get("lean", False) == (name == "lean")
-        peaks[name], scores[name] = held.peak, evaluate(name, data=glue)["mean_normalized"]
+        peaks[name], scores[name] = held.peak, evaluate(name, data=glue, bootstrap=0)["mean_normalized"]
     assert peaks["lean"] < min(12e6, 0.7 * peaks["full"])
-    assert scores["lean"] > max(evaluate(merged, data=glue)["mean_normalized"] + 5, scores["full"] - 3)
+    assert scores["lean"] > max(evaluate(merged, data=glue, bootstrap=0)["mean_normalized"] + 5, scores["full"] - 3)

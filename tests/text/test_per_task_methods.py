@@ -103,5 +103,9 @@ def test_multitask_training_beats_the_pretrained_floor(base, experts, glue):
     merge(base, experts, "floor", "pretrained")
     tiny.assert_same_weights("floor", base)
     merge(base, experts, "out", {"name": "multitask", "steps": 100, "lr": 0.01}, data=glue)
-    assert evaluate("out", data=glue)["worst_normalized"] > 90 > evaluate("floor", data=glue)["worst_normalized"]
+    assert (
+        evaluate("out", data=glue, bootstrap=0)["worst_normalized"]
+        > 90
+        > evaluate("floor", data=glue, bootstrap=0)["worst_normalized"]
+    )
     assert tiny.read_json("out/merge.json")["needs"] == "labels"

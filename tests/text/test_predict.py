@@ -65,11 +65,15 @@ def test_a_cached_expert_is_scored_again_when_its_config_or_the_metric_changes(b
     merge(base, [shutil.copytree(experts["stsb"], "expert")], "out")
 
     def expert_score():
-        return evaluate("out", data=glue, max_examples=33)["tasks"]["stsb"]["expert_score"]
+        return evaluate("out", data=glue, max_examples=33, bootstrap=0)["tasks"]["stsb"]["expert_score"]
 
     before = expert_score()
     tiny.edit_json("expert/config.json", layer_norm_eps=5.0)
-    assert before != expert_score() == pytest.approx(evaluate("expert", data=glue, max_examples=33)["mean_score"])
+    assert (
+        before
+        != expert_score()
+        == pytest.approx(evaluate("expert", data=glue, max_examples=33, bootstrap=0)["mean_score"])
+    )
     monkeypatch.setattr("torchmetrics.functional.pearson_corrcoef", lambda *_: 0.5)
     monkeypatch.setattr("torchmetrics.functional.spearman_corrcoef", lambda *_: 0.5)
     assert expert_score() == 50
