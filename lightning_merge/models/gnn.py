@@ -36,6 +36,8 @@ class Neighbourhoods(NamedTuple):
 
 
 def _embedding(rows: int, width: int) -> nn.Embedding:
+    if torch.get_default_device().type == "meta":  # there, Embedding's own normal_ imports torch's compiler: seconds
+        return nn.Embedding.from_pretrained(torch.empty(rows, width), freeze=False)
     embedding = nn.Embedding(rows, width)
     nn.init.xavier_uniform_(embedding.weight)
     return embedding
