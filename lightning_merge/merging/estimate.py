@@ -20,6 +20,8 @@ from lightning_merge.methods.base import MergeMethod, Size
 from lightning_merge.methods.task_vectors import TaskVectors
 
 _CPU_SAMPLE_FLOPS, _GPU_SAMPLE_FLOPS = 2e11, 1e13  # about two seconds' worth
+# A smaller matrix is slower for each operation, so a long merge gets a larger sample: this share of it, up to a limit.
+_SAMPLE_SHARE, _LONGEST_SAMPLE = 0.05, 6
 _SAMPLE_BLOCKS = 2
 _WRITTEN_BYTES_PER_SECOND = 5e8  # a dry run writes nothing, so this one is not measured
 
@@ -46,10 +48,12 @@ def _timed(work: Callable[[], object]) -> float:
 def _tensors_seconds(run: MergeRun, same: Sequence[Work], device: torch.device) -> float:
     """Small tensors are sampled three times, since the first pays for what a process does once."""
     samples = same[:3] if same[0].flops < _CPU_SAMPLE_FLOPS / 10 else same[:1]
-    return len(same) * min(_tensor_seconds(run, each, device) for each in samples)
+    least = _CPU_SAMPLE_FLOPS if device.type == "cpu" else _GPU_SAMPLE_FLOPS
+    flops = min(_LONGEST_SAMPLE * least, max(least, _SAMPLE_SHARE * sum(each.flops for each in same)))
+    return len(same) * min(_tensor_seconds(run, each, device, flops) for each in samples)
 
 
-def _tensor_seconds(run: MergeRun, work: Work, device: torch.device) -> float:
+def _tensor_seconds(run: MergeRun, work: Work, device: torch.device, sample_flops: float) -> float:
     plan, job = run.plan, work.job
     if not job.spec.size:
         return 0.0
@@ -64,7 +68,7 @@ def _tensor_seconds(run: MergeRun, work: Work, device: torch.device) -> float:
         rows = min(size.rows, _SAMPLE_BLOCKS * work.block_rows)
         sample, times = _corner(tasks, rows, size.columns), size.rows / rows
     else:
-        small = _affordable(method, size, _CPU_SAMPLE_FLOPS if device.type == "cpu" else _GPU_SAMPLE_FLOPS)
+        small = _affordable(method, size, sample_flops)
         sample, times = _corner(tasks, *small[1:]), max(1.0, method.flops(size)) / max(1.0, method.flops(small))
     return checking + times * (job.slices or 1) * _timed(partial(_merge, method, sample, work))
 
