@@ -6,7 +6,7 @@ from lightning_merge import TaskVectors, UserError
 from lightning_merge.methods import build_method
 from lightning_merge.methods.interference import interference_sums
 from lightning_merge.methods.linalg import gram
-from tests.methods import oracles
+from tests.methods import mergekit_oracles, oracles
 from tests.methods.helpers import SHAPES, random_vectors, relative_error, solve
 
 
@@ -85,3 +85,11 @@ def test_interference(rows, tolerance):
 def test_bad_settings(method, message):
     with pytest.raises(UserError, match=message):
         build_method(method)
+
+
+@pytest.mark.parametrize("name", ["nuslerp", "multislerp"])
+def test_angles_stay_exact_on_millions_of_weights(name):
+    """There, torch's float32 norm is off by 1e-4."""
+    vectors = random_vectors((4096, 1024), experts=2)
+    expected = mergekit_oracles.arc(*vectors) if name == "nuslerp" else mergekit_oracles.multislerp(vectors)
+    assert relative_error(solve(name, vectors), expected) < 1e-6
