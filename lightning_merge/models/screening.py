@@ -3,20 +3,20 @@
 After l layers, an atom's state depends only on what lies within l bonds of it. Molecules share most small environments.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, pad
 
 from lightning_merge.models.adapters import Adapter
-from lightning_merge.models.gnn import CHIRALITIES, Encoder, GcnLayer, Neighbourhoods
-from lightning_merge.models.graphs import BOND_DIRECTIONS, GraphBatch, spans
+from lightning_merge.models.folding import FoldedLayer
+from lightning_merge.models.gnn import CHIRALITIES, Encoder, Neighbourhoods
+from lightning_merge.models.graphs import BOND_DIRECTIONS, BOND_TYPES, GraphBatch, spans
 from lightning_merge.specs import row_blocks
 
-_BLOCK = 512  # rows whose states stay in the processor's cache through a layer
+_BLOCK = 1024  # rows whose states stay in the processor's cache through a layer
 
 
 class _Block(NamedTuple):
@@ -26,88 +26,90 @@ class _Block(NamedTuple):
     starts: Tensor
     neighbours: Tensor
     weights: Tensor
-    bond_counts: Tensor
+    bond_counts: Tensor  # and then a 1
 
-    def gather(self, table: Tensor) -> Tensor:
-        return embedding_bag(self.neighbours, table, self.starts, mode="sum", per_sample_weights=self.weights)
+    def sums(self, messages: Tensor, bonds: Tensor) -> Tensor:
+        gathered = embedding_bag(self.neighbours, messages, self.starts, mode="sum", per_sample_weights=self.weights)
+        return gathered.addmm_(self.bond_counts, bonds)
 
 
 class Environments(NamedTuple):
-    graphs: GraphBatch
+    sizes: Tensor  # of the molecules
     atoms: Tensor  # the element and chirality of each environment of radius 0
     layers: list[list[_Block]]
-    of_atoms: Tensor  # each atom's environment of the last radius
+    of_atoms: list[Tensor]  # each atom's environment of each radius
+    sent: Tensor  # the total weight of each atom's messages
+    mean_bond_counts: Tensor  # of each molecule
 
     @classmethod
     def of(cls, graphs: GraphBatch, encoder: Encoder) -> Self:
         """Environments are told apart by 64-bit hashes, as in the Weisfeiler–Lehman test."""
         around = Neighbourhoods.of(graphs, by_degree=encoder.conv == "gcn")
+        weights, bond_counts = around.weights.numpy(), pad(around.bond_counts, (0, 1), value=1)
         starts, column, (element, chirality) = graphs.row_starts.numpy(), graphs.column.numpy(), graphs.atoms.numpy().T
         degrees, bonds = np.diff(starts), (graphs.bonds[:, 0] * BOND_DIRECTIONS + graphs.bonds[:, 1]).numpy()
         first, classes = _distinct((element * CHIRALITIES + chirality) << 32 | degrees)
-        atoms, layers = graphs.atoms[first], list[list[_Block]]()
+        atoms, layers, of_atoms = graphs.atoms[first], list[list[_Block]](), [torch.from_numpy(classes)]
         for _ in encoder.gnns:
             before = classes[column]  # the self-loop, a bond of its own type, brings the atom's own
             first, classes = _distinct(np.add.reduceat(_scrambled(before << 8 | bonds), starts[:-1]))
+            of_atoms.append(torch.from_numpy(classes))
             layers.append([])
             for rows in row_blocks(len(first), _BLOCK):
                 counts = degrees[first[rows]]
                 edges = spans(starts[first[rows]], counts)
-                links = torch.from_numpy(np.cumsum(counts) - counts), torch.from_numpy(before[edges])
-                layers[-1].append(_Block(rows, *links, around.weights[edges], around.bond_counts[first[rows]]))
-        return cls(graphs, atoms, layers, torch.from_numpy(classes))
+                parts = np.cumsum(counts) - counts, before[edges], weights[edges], bond_counts.numpy()[first[rows]]
+                layers[-1].append(_Block(rows, *map(torch.from_numpy, parts)))
+        sent = bond_counts[:, :BOND_TYPES].sum(1)  # the edges are symmetric
+        return cls(graphs.sizes, atoms, layers, of_atoms, sent, graphs.mean_pool(bond_counts))
 
     def pooled(self, encoder: Encoder, adapter: Adapter | None) -> Tensor:
         """What `encoder.pooled` gives in evaluation, or `adapter` with it."""
-        states, convolutions = encoder.embed(self.atoms), list[Any](encoder.gnns)
-        for layer, convolution in enumerate(convolutions[:-1]):
-            messages, normalise = convolution.message(states), _normaliser(encoder, adapter, layer)
-            states = self._table(layer, encoder.width)
-            for block, sums in self._sums(layer, convolution, messages):
-                raw = convolution.update(sums)
-                torch.clamp(normalise(adapter.adapt(layer, raw) if adapter else raw), min=0, out=states[block.rows])
-        pooled = _normaliser(encoder, adapter, -1)(self._last_layer(convolutions[-1], adapter, states))
-        return adapter.adapt(-1, pooled) if adapter else pooled
+        layers = [FoldedLayer.of(encoder, adapter, layer) for layer in range(len(self.layers))]
+        last = layers[-1]
+        # The last layer has no ReLU, so its last product can follow the mean over each molecule. A GCN's is its only one.
+        messages = [each.message for each in layers[:-1]] + [last.message if last.second else None]
+        table = encoder.embed(self.atoms)
+        table = table if messages[0] is None else table @ messages[0]
+        for blocks, layer, message in zip(self.layers, layers, messages[1:], strict=False):
+            before, table = table, _table(blocks, layer.width if message is None else message.shape[1])
+            for block in blocks:
+                states = layer.states(block.sums(before, layer.bonds))
+                if message is None:
+                    table[block.rows] = states
+                else:
+                    torch.mm(states, message, out=table[block.rows])
+        means, codes = self._last_gin(last, table) if last.second else self._last_gcn(last, table)
+        if adapter is None:
+            return means
+        return adapter.adapt(-1, means.addmm_(self._mean(codes.relu_(), -1), last.up))
 
-    def _table(self, layer: int, width: int) -> Tensor:
-        return torch.empty(self.layers[layer][-1].rows.stop, width)
+    def _last_gcn(self, layer: FoldedLayer, states: Tensor) -> tuple[Tensor, Tensor]:
+        """Each molecule's mean state before the adapter's correction, and each environment's codes."""
+        (message, to_codes), (bonds, bond_codes) = (each.tensor_split([layer.width], 1) for each in layer[:2])
+        means = torch.addmm(self.mean_bond_counts @ bonds, self._mean(states, -2, self.sent), message)
+        codes = states @ to_codes
+        return means, torch.cat([block.sums(codes, bond_codes) for block in self.layers[-1]]) if len(
+            layer.up
+        ) else codes
 
-    def _sums(self, layer: int, convolution: Any, messages: Tensor) -> Iterator[tuple[_Block, Tensor]]:
-        bonds = convolution.bond_table()
-        return ((block, block.gather(messages).addmm_(block.bond_counts, bonds)) for block in self.layers[layer])
+    def _last_gin(self, layer: FoldedLayer, messages: Tensor) -> tuple[Tensor, Tensor]:
+        assert layer.second
+        (bias, code_bias), (weight, to_codes) = (each.tensor_split([layer.width], -1) for each in layer.second)
+        hidden = _table(self.layers[-1], len(weight))
+        for block in self.layers[-1]:
+            torch.clamp(block.sums(messages, layer.bonds), min=0, out=hidden[block.rows])
+        return torch.addmm(bias, self._mean(hidden, -1), weight), torch.addmm(code_bias, hidden, to_codes)
 
-    def _last_layer(self, convolution: Any, adapter: Adapter | None, states: Tensor) -> Tensor:
-        """Its mean over each molecule. It is affine in some features, so its last product can follow the mean."""
-        if isinstance(convolution, GcnLayer):
-            linear, ones = convolution.linear, states.new_ones(len(states), 1)
-            weight = torch.cat([linear.weight.T, linear.bias[None], convolution.bond_table()])
-            parts = (
-                (block, [block.gather(states), block.gather(ones), block.bond_counts]) for block in self.layers[-1]
-            )
-        else:
-            linear, sums = convolution.mlp[-1], self._sums(-1, convolution, states)
-            weight = torch.cat([linear.weight.T, linear.bias[None]])
-            parts = ((block, [convolution.mlp[:-1](own), own.new_ones(len(own), 1)]) for block, own in sums)
-        width = len(weight)
-        to_codes = weight @ adapter.down[-2].T if adapter else weight[:, :0]
-        features = self._table(-1, width + to_codes.shape[1])
-        for block, own in parts:
-            joined = features[block.rows, :width] = torch.cat(own, dim=1)
-            features[block.rows, width:] = (joined @ to_codes).relu_()
-        sizes = self.graphs.sizes
-        means = embedding_bag(self.of_atoms, features, sizes.cumsum(0) - sizes, mode="sum") / sizes[:, None]
-        return means @ (torch.cat([weight, -adapter.up[-2].T]) if adapter else weight)
+    def _mean(self, table: Tensor, radius: int, weights: Tensor | None = None) -> Tensor:
+        """Over each molecule's atoms, of a table with a row for each environment."""
+        starts = self.sizes.cumsum(0) - self.sizes
+        sums = embedding_bag(self.of_atoms[radius], table, starts, mode="sum", per_sample_weights=weights)
+        return sums.div_(self.sizes[:, None])
 
 
-def _normaliser(encoder: Encoder, adapter: Adapter | None, layer: int) -> Callable[[Tensor], Tensor]:
-    """Batch norm with stored statistics, in place."""
-    norm: Any = encoder.batch_norms[layer]
-    mean, variance = (
-        (adapter.mean[layer], adapter.variance[layer]) if adapter else (norm.running_mean, norm.running_var)
-    )
-    scale = norm.weight * (variance + norm.eps).rsqrt()
-    shift = norm.bias - mean * scale
-    return lambda states: torch.addcmul(shift, states, scale, out=states)
+def _table(blocks: list[_Block], width: int) -> Tensor:
+    return torch.empty(blocks[-1].rows.stop, width)
 
 
 def _distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

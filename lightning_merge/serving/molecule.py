@@ -31,7 +31,7 @@ from lightning_merge.tasks.molecules.modality import MOLECULES
 from lightning_merge.tasks.registry import task_from_record
 from lightning_merge.tasks.task import Task
 
-_SCREENED_ATOMS = 800  # for each row of the batch size
+_SCREENED_ATOMS = 2000  # for each row of the batch size
 
 
 def load_encoder(checkpoint: GnnCheckpoint, dropout: float = 0.0) -> Encoder:

@@ -1,15 +1,17 @@
 """CSV files that open safely in a spreadsheet, and SD files."""
 
-import csv
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import repeat
+from itertools import groupby, repeat
 from pathlib import Path
 from typing import Any
 
 from lightning_merge.storage import staged_file
 from lightning_merge.tables.labels import is_number
 from lightning_merge.tables.table import Table
+
+_NEEDS_QUOTES = re.compile(r'[,"\r\n]')
 
 
 def _plain(cell: object) -> str:
@@ -25,14 +27,26 @@ def as_text(cell: object) -> str:
     return f"'{text}" if risky and not is_number(text) else text
 
 
+def _line(cells: Iterable[object]) -> str:
+    """What the csv module writes, but with each run of numbers formatted at once: a molecule can have hundreds."""
+    fields = []
+    for kind, run in groupby(cells, type):
+        if kind is float:
+            numbers = tuple(run)
+            fields.append((",%.7g" * len(numbers))[1:] % numbers)
+        else:
+            texts = map(as_text, run)
+            fields += ['"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text for text in texts]
+    return (",".join(fields) or '""') + "\r\n"
+
+
 @contextmanager
-def csv_writer(path: Path) -> Iterator[Callable[[Iterable[object]], None]]:
+def csv_writer(path: Path) -> Iterator[Callable[[Iterable[object]], object]]:
     with (
         staged_file(path) as staged,
         staged.open("w", encoding="utf-8", newline="", errors="backslashreplace") as handle,
     ):
-        writer = csv.writer(handle)
-        yield lambda cells: writer.writerow([f"{cell:.7g}" if type(cell) is float else as_text(cell) for cell in cells])
+        yield lambda cells: handle.write(_line(cells))
 
 
 @contextmanager

@@ -20,13 +20,13 @@ from lightning_merge.tasks.catalog import BUILT_IN, load_splits, score
 from lightning_merge.tasks.dataset import Dataset
 from lightning_merge.tasks.kinds.binary import Binary
 from lightning_merge.tasks.molecules import examples as molecules
-from lightning_merge.tasks.molecules.featurise import featurise
+from lightning_merge.tasks.molecules.featurise import featurise, parse
 from lightning_merge.tasks.molecules.modality import MOLECULES
 from lightning_merge.tasks.molecules.splits import scaffold_split
 from lightning_merge.tasks.own_tasks import define_task
 from lightning_merge.tasks.public import moleculenet as datasets
 from tests import tiny
-from tests.molecules.fixtures import SMILES
+from tests.molecules.fixtures import AWKWARD, SMILES
 
 SPLITS = ["train", "selection", "test"]
 BINARY = Binary("t", MOLECULES, ("smiles",), ("a", "b", "c"))
@@ -43,6 +43,26 @@ def test_the_feature_mapping():
         [0, 2],
     ]
     assert featurise(["[Na+].[Cl-]", " C "])["counts"].tolist() == [[2, 0, 0], [1, 0, 0]]
+
+
+@pytest.mark.parametrize("form", ["as written", "parent"])
+def test_features_are_what_rdkit_says_of_each_atom_and_bond(form):
+    unusual = ["C~C", "[Mo]$[Mo]", "CN(C)(C)[Fe]", "c1ccccc1-c1ccccc1", "C:C", "[2H]C=CF", "C" * 200, "[H]/C(F)=C/F"]
+    drawn = ["CC(N)O |(0,0,;1,0,;1.5,1,;1.5,-1,),wU:1.0|", "CC=CC |(0,1,;1,0,;2,0,;3,1,)|", "CC=CC |t:1|"]
+    kinds, tags = {"DOUBLE": 1, "TRIPLE": 2, "AROMATIC": 3}, {"CHI_TETRAHEDRAL_CW": 1, "CHI_TETRAHEDRAL_CCW": 2}
+    for smiles in (*SMILES[::7], *AWKWARD, *unusual, *drawn):
+        molecule, found = parse(smiles, form)[0], featurise([smiles], form)
+        assert found["atoms"].tolist() == [
+            [(atom.GetAtomicNum() or 119) - 1, tags.get(atom.GetChiralTag().name, 0)] for atom in molecule.GetAtoms()
+        ]
+        assert sorted((*sorted(bond[:2]), *bond[2:]) for bond in found["bonds"].tolist()) == sorted(
+            (
+                *sorted([bond.GetBeginAtomIdx(), bond.GetEndAtomIdx()]),
+                kinds.get(bond.GetBondType().name, 0),
+                {"ENDUPRIGHT": 1, "ENDDOWNRIGHT": 2}.get(bond.GetBondDir().name, 0),
+            )
+            for bond in molecule.GetBonds()
+        )
 
 
 def test_unreadable_molecules_keep_their_place():

@@ -23,6 +23,9 @@ _MAX_CHARACTERS = 30 * MAX_ATOMS
 _CHIRALITY = {Chem.ChiralType.CHI_TETRAHEDRAL_CW: 1, Chem.ChiralType.CHI_TETRAHEDRAL_CCW: 2}
 _BOND = {Chem.BondType.DOUBLE: 1, Chem.BondType.TRIPLE: 2, Chem.BondType.AROMATIC: 3}
 _DIRECTION = {Chem.BondDir.ENDUPRIGHT: 1, Chem.BondDir.ENDDOWNRIGHT: 2}
+_BOND_BY_HALVES = np.array([0, 0, 0, 3, 1, 0, 2, 0, 0])  # of its order
+_MAY_BE_CHIRAL, _MAY_BE_DIRECTED = re.compile(r"[@|]"), re.compile(r"[/\\|]")  # CXSMILES has more stereo between bars
+_LARGEST_MATRIX = 150  # atoms
 
 
 def parse(smiles: str, form: str = AS_WRITTEN) -> tuple[Any, int]:
@@ -44,27 +47,51 @@ def parse(smiles: str, form: str = AS_WRITTEN) -> tuple[Any, int]:
     return (molecule, 0) if molecule is not None and molecule.GetNumAtoms() else (None, 2)
 
 
+def _atoms(molecules: Sequence[Any], may_be_chiral: Sequence[object]) -> np.ndarray:
+    numbers, tags = list[int](), list[int]()
+    for molecule, has_tags in zip(molecules, may_be_chiral, strict=True):
+        atoms = list(map(molecule.GetAtomWithIdx, range(molecule.GetNumAtoms())))
+        numbers += map(Chem.Atom.GetAtomicNum, atoms)
+        tags += [_CHIRALITY.get(atom.GetChiralTag(), 0) for atom in atoms] if has_tags else [0] * len(atoms)
+    elements = np.array(numbers, dtype=np.uint8)
+    return np.stack([np.where(elements, elements - 1, WILDCARD_ATOM), np.array(tags, dtype=np.uint8)], axis=1)
+
+
+def _bonds(molecule: Any, may_be_directed: object) -> np.ndarray:
+    """Asking RDKit about each bond takes as long as parsing, so the matrix of bond orders serves where it says everything."""
+    count, size = molecule.GetNumBonds(), molecule.GetNumAtoms()
+    if not may_be_directed and size <= _LARGEST_MATRIX:
+        orders = Chem.GetAdjacencyMatrix(molecule, useBO=True).ravel()
+        [places] = (orders > 0).nonzero()
+        if len(places) == 2 * count:  # a dative bond has no order at one end
+            found = np.zeros((4, 2 * count), dtype=np.int16)
+            found[:2], found[2] = divmod(places, size), _BOND_BY_HALVES[(2 * orders[places]).astype(int)]
+            return found.T[found[0] < found[1]]
+    rows = [
+        (
+            bond.GetBeginAtomIdx(),
+            bond.GetEndAtomIdx(),
+            _BOND.get(bond.GetBondType(), 0),
+            _DIRECTION.get(bond.GetBondDir(), 0),
+        )
+        for bond in map(molecule.GetBondWithIdx, range(count))
+    ]
+    return np.array(rows, dtype=np.int16).reshape(-1, 4)
+
+
 def featurise(batch: Sequence[str], form: str = AS_WRITTEN, fingerprints: bool = False) -> dict[str, np.ndarray]:
     """`atoms` is (element, chirality) and `bonds` is (atom, atom, type, direction), molecule after molecule."""
-    atoms: list[tuple[int, int]] = []
-    bonds: list[tuple[int, int, int, int]] = []
-    counts = np.zeros((len(batch), 3), dtype=np.int32)  # atoms, bonds, error
     with rdBase.BlockLogs():
-        parsed = [parse(smiles, form) for smiles in batch]
-        for index, (molecule, error) in enumerate(parsed):
-            counts[index, 2] = error
-            if molecule is None:
-                continue
-            counts[index, :2] = molecule.GetNumAtoms(), molecule.GetNumBonds()
-            for atom in map(molecule.GetAtomWithIdx, range(molecule.GetNumAtoms())):
-                atoms.append(((atom.GetAtomicNum() or WILDCARD_ATOM + 1) - 1, _CHIRALITY.get(atom.GetChiralTag(), 0)))
-            for bond in map(molecule.GetBondWithIdx, range(molecule.GetNumBonds())):
-                kind, direction = _BOND.get(bond.GetBondType(), 0), _DIRECTION.get(bond.GetBondDir(), 0)
-                bonds.append((bond.GetBeginAtomIdx(), bond.GetEndAtomIdx(), kind, direction))
-    arrays: dict[str, np.ndarray] = {
-        "atoms": np.array(atoms, dtype=np.uint8).reshape(-1, 2),
-        "bonds": np.array(bonds, dtype=np.int16).reshape(-1, 4),
-        "counts": counts,
+        parsed = [
+            parse(smiles, form) for smiles in batch
+        ]  # a stage at a time, whose code stays in the processor's cache
+    read = [(molecule, smiles) for (molecule, error), smiles in zip(parsed, batch, strict=True) if not error]
+    bonds = [_bonds(molecule, _MAY_BE_DIRECTED.search(smiles)) for molecule, smiles in read]
+    counts = [(0, 0, error) if error else (each.GetNumAtoms(), each.GetNumBonds(), 0) for each, error in parsed]
+    arrays = {
+        "atoms": _atoms([molecule for molecule, _ in read], [_MAY_BE_CHIRAL.search(smiles) for _, smiles in read]),
+        "bonds": np.concatenate([np.zeros((0, 4), dtype=np.int16), *bonds]),
+        "counts": np.array(counts, dtype=np.int32).reshape(-1, 3),
     }
     return arrays | (fingerprint([molecule for molecule, _ in parsed]) if fingerprints else {})
 
