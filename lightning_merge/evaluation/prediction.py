@@ -1,22 +1,28 @@
 """The work of `predict`: a table in, and the same table with answers out, a chunk of rows at a time."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from lightning_merge.errors import UserError, unknown, warn
+from lightning_merge.evaluation.answering import Answered, ChunkAnswerer
 from lightning_merge.reporting import note, progress
-from lightning_merge.serving.model import NO_ANSWERS, Answers, MultiTaskModel
+from lightning_merge.serving.model import NO_ANSWERS, MultiTaskModel
 from lightning_merge.serving.opening import StoredModel
-from lightning_merge.tables.columns import Inputs
-from lightning_merge.tables.table import MissingColumn, Row, Table
-from lightning_merge.tables.writing import csv_writer, sdf_writer
+from lightning_merge.tables.table import MissingColumn, Row, Table, find_column
+from lightning_merge.tables.writing import csv_line, line_writer, sdf_writer
 from lightning_merge.tasks.catalog import find_built_in, open_table
 from lightning_merge.tasks.task import Task
 
 _CHUNK_ROWS = 4096
+_CHUNKS_FOR_WORKERS = 4  # a shorter table is done before they would have started
+_MOST_WORKERS = 16
 
 
 class TablePredictor:
@@ -26,6 +32,7 @@ class TablePredictor:
         heads, self.is_single = stored.heads(), bool(task) or len(stored.tasks) == 1
         if task and task not in heads:
             raise unknown("task", task, heads)
+        self._stored = stored
         self.tasks: dict[str, Task] = {}
         self._columns: dict[str, list[int]] = {}
         problems = {}
@@ -41,14 +48,18 @@ class TablePredictor:
         for name, problem in problems.items():
             if self.reads_text:
                 note(f"Skipping '{name}'. {problem}")
-            else:  # any task can answer any molecule, whatever its column was called in training
-                self._add(name, heads[name], path, list(first.inputs))
+            else:
+                self._add(name, heads[name], path, inputs)
         self.tasks = {name: self.tasks[name] for name in heads if name in self.tasks}
         self.counts: Counter[str] = Counter()
 
     def _add(self, name: str, head: Task | None, path: str, inputs: list[str] | None) -> None:
         if head is None or head.generates:
             raise UserError(f"Task '{name}' {NO_ANSWERS} Export it instead.")
+        if self.tasks and not head.modality.has_tokens:
+            self.tasks[name], self._columns[name] = replace(head, name=name, labels=()), self._molecules(head, inputs)
+            self.table.wanted = max(self.table.wanted, self._columns[name])  # to notice every short row
+            return
         known = None if head.inputs or inputs else find_built_in(name)
         try:
             task, table = open_table(replace(head, name=name), path, inputs, labels=())
@@ -60,8 +71,14 @@ class TablePredictor:
             self.table: Table = table
         self.tasks[name], self._columns[name] = task, table.wanted
 
+    def _molecules(self, head: Task, inputs: list[str] | None) -> list[int]:
+        """Any task can answer any molecule, whatever its column was called in training. Opening an SD file again would parse it."""
+        names = () if inputs or self.table.format in (".smi", ".sdf") else head.input_choices
+        found = (find_column(self.table.columns, name) for (name,) in names)
+        return next((each for each in found if len(each) == 1), next(iter(self._columns.values())))
+
     def write(self, model: MultiTaskModel, path: Path, batch_size: int, probabilities: bool, domain: bool) -> None:
-        self._own = {
+        own_columns = {
             name: [
                 *model.definition(name).answer_columns(probabilities),
                 *(model.domain_columns(name) if domain else ()),
@@ -70,19 +87,25 @@ class TablePredictor:
         }
         added = [
             column if self.is_single and not (domain and column in own[-2:]) else f"{name}:{column}"
-            for name, own in self._own.items()
+            for name, own in own_columns.items()
             for column in own
         ] + ["error"]
-        rows, structures = self.table.every_row(), next(iter(self._columns.values()))[0]
-        writer = sdf_writer(path, self.table, structures) if path.suffix.lower() == ".sdf" else csv_writer(path)
-        with writer as write, progress("Predicting", unit=" rows") as bar:
-            write([*(f"input:{column}" if column in added else column for column in self.table.columns), *added])
-            while chunk := list(islice(rows, _CHUNK_ROWS)):
-                for cells in self._cells(
-                    model, chunk, model.answer(self._inputs(chunk), batch_size, probabilities, domain), probabilities
-                ):
-                    write(cells)
-                bar.update(len(chunk))
+        structures, is_sdf = next(iter(self._columns.values()))[0], path.suffix.lower() == ".sdf"
+        writer: Any = sdf_writer(path, self.table, structures) if is_sdf else line_writer(path)
+        widths, render = {name: len(own) for name, own in own_columns.items()}, list if is_sdf else csv_line
+        answerer = ChunkAnswerer(self.tasks, self._columns, widths, render, batch_size, probabilities, domain)
+        kept = [f"input:{column}" if column in added else column for column in self.table.columns]
+        with (
+            writer as write,
+            progress("Predicting", unit=" rows") as bar,
+            closing(self._answers(answerer, model)) as chunks,
+        ):
+            write(render([*kept, *added]))
+            for rows, counts in chunks:
+                for row in rows:
+                    write(row)
+                self.counts.update(counts)
+                bar.update(len(rows))
         if self.counts["errors"]:
             warn(
                 f"{self.counts['errors']} of {self.counts['rows']} rows have no prediction. The error column says why."
@@ -90,31 +113,13 @@ class TablePredictor:
         if self.counts["cut"]:
             note(f"Cut {self.counts['cut']} of {self.counts['rows']} texts to the length limit.")
 
-    def _inputs(self, chunk: list[Row]) -> dict[str, list[Inputs]]:
-        """Tasks that read the same get the same list, so that it is encoded once."""
-        inputs: dict[str, list[Inputs]] = {}
-        for name, task in self.tasks.items():
-            own = [
-                task.read_inputs(tuple("" if row.error else row.cells[index] for index in self._columns[name]))
-                for row in chunk
-            ]
-            inputs[name] = next((other for other in inputs.values() if other == own and not task.per_token), own)
-        return inputs
-
-    def _cells(
-        self, model: MultiTaskModel, chunk: list[Row], results: dict[str, Answers], probabilities: bool
-    ) -> Iterator[list[object]]:
-        self.counts.update(rows=len(chunk), cut=max(each.truncated for each in results.values()))
-        tasks = {name: model.definition(name) for name in results}
-        blanks = {name: [""] * len(own) for name, own in self._own.items()}
-        for index, row in enumerate(chunk):
-            error = row.error or next((each.errors[index] for each in results.values() if index in each.errors), "")
-            self.counts["errors"] += bool(error)
-            cells: list[object] = [*row.cells]
-            for name, each in results.items():
-                cells += (
-                    blanks[name]
-                    if index in each.errors
-                    else tasks[name].answer_cells(each.answers[index], probabilities)
-                )
-            yield [*cells, error]
+    def _answers(self, answerer: ChunkAnswerer, model: MultiTaskModel) -> Generator[Answered, None, None]:
+        """Half the work on molecules is in Python, which only processes can share out."""
+        rows, workers = self.table.every_row(), min(torch.get_num_threads(), _MOST_WORKERS)
+        chunks: Iterator[list[Row]] = iter(lambda: list(islice(rows, _CHUNK_ROWS)), [])
+        if not self.reads_text and workers > 1 and next(model.parameters()).is_cpu:
+            first = list(islice(chunks, _CHUNKS_FOR_WORKERS))
+            chunks = chain(first, chunks)
+            if len(first) == _CHUNKS_FOR_WORKERS:
+                yield from answerer.in_workers(self._stored.opener(), chunks, workers)
+        yield from (answerer(model, chunk) for chunk in chunks)

@@ -40,6 +40,7 @@ class Environments(NamedTuple):
     of_atoms: list[Tensor]  # each atom's environment of each radius
     sent: Tensor  # the total weight of each atom's messages
     mean_bond_counts: Tensor  # of each molecule
+    space: Tensor  # for two tables, which every pass reuses: new memory costs as much as a product
 
     @classmethod
     def of(cls, graphs: GraphBatch, encoder: Encoder) -> Self:
@@ -61,7 +62,8 @@ class Environments(NamedTuple):
                 parts = np.cumsum(counts) - counts, before[edges], weights[edges], bond_counts.numpy()[first[rows]]
                 layers[-1].append(_Block(rows, *map(torch.from_numpy, parts)))
         sent = bond_counts[:, :BOND_TYPES].sum(1)  # the edges are symmetric
-        return cls(graphs.sizes, atoms, layers, of_atoms, sent, graphs.mean_pool(bond_counts))
+        space = torch.empty(2, len(first) * 2 * encoder.width)
+        return cls(graphs.sizes, atoms, layers, of_atoms, sent, graphs.mean_pool(bond_counts), space)
 
     def pooled(self, encoder: Encoder, adapter: Adapter | None) -> Tensor:
         """What `encoder.pooled` gives in evaluation, or `adapter` with it."""
@@ -71,9 +73,9 @@ class Environments(NamedTuple):
         messages = [each.message for each in layers[:-1]] + [last.message if last.second else None]
         table = encoder.embed(self.atoms)
         table = table if messages[0] is None else table @ messages[0]
-        for blocks, layer, message in zip(self.layers, layers, messages[1:], strict=False):
-            before, table = table, _table(blocks, layer.width if message is None else message.shape[1])
-            for block in blocks:
+        for index, (layer, message) in enumerate(zip(layers, messages[1:], strict=False)):
+            before, table = table, self._table(index, layer.width if message is None else message.shape[1])
+            for block in self.layers[index]:
                 states = layer.states(block.sums(before, layer.bonds))
                 if message is None:
                     table[block.rows] = states
@@ -96,7 +98,7 @@ class Environments(NamedTuple):
     def _last_gin(self, layer: FoldedLayer, messages: Tensor) -> tuple[Tensor, Tensor]:
         assert layer.second
         (bias, code_bias), (weight, to_codes) = (each.tensor_split([layer.width], -1) for each in layer.second)
-        hidden = _table(self.layers[-1], len(weight))
+        hidden = self._table(len(self.layers) - 1, len(weight))
         for block in self.layers[-1]:
             torch.clamp(block.sums(messages, layer.bonds), min=0, out=hidden[block.rows])
         return torch.addmm(bias, self._mean(hidden, -1), weight), torch.addmm(code_bias, hidden, to_codes)
@@ -107,9 +109,10 @@ class Environments(NamedTuple):
         sums = embedding_bag(self.of_atoms[radius], table, starts, mode="sum", per_sample_weights=weights)
         return sums.div_(self.sizes[:, None])
 
-
-def _table(blocks: list[_Block], width: int) -> Tensor:
-    return torch.empty(blocks[-1].rows.stop, width)
+    def _table(self, layer: int, width: int) -> Tensor:
+        """Room for a row for each of a layer's environments. It overwrites the table of two layers before."""
+        rows, space = self.layers[layer][-1].rows.stop, self.space[layer % 2]
+        return space[: rows * width].view(rows, width) if rows * width <= len(space) else torch.empty(rows, width)
 
 
 def _distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

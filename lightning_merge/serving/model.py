@@ -244,8 +244,9 @@ class MultiTaskModel(nn.Module, ABC):
         batch_size: int = INFERENCE_BATCH,
         probabilities: bool = False,
         domain: bool = False,
+        as_cells: bool = False,
     ) -> dict[str, Answers]:
-        """`inputs` has equally many for each task."""
+        """`inputs` has equally many for each task. `as_cells` gives each answer as a table's cells."""
         for task in inputs if domain else ():
             self.domain_columns(task)  # refuses a task that has none
         examples, run = self.encode_all(inputs), self.runner_of(list(inputs))
@@ -255,9 +256,13 @@ class MultiTaskModel(nn.Module, ABC):
             batches = {key: examples[task].batch(rows[task]) for key, task in made.items()}
             for task, outputs in run({task: batches[id(examples[task])] for task in rows}).items():
                 outputs, own = outputs.float().cpu(), [inputs[task][index] for index in rows[task]]
-                answers = self.definitions[task].answers(outputs.nan_to_num(), own, probabilities)
+                definition = self.definitions[task]
+                answers = (definition.cells if as_cells else definition.answers)(
+                    outputs.nan_to_num(), own, probabilities
+                )
                 if domain:
-                    answers = list(map(dict.__or__, answers, self.domain(task, batches[id(examples[task])], outputs)))
+                    pairs = zip(answers, self.domain(task, batches[id(examples[task])], outputs), strict=True)
+                    answers = [[*each, *more.values()] if as_cells else each | more for each, more in pairs]
                 for index, answer, is_finite in zip(
                     rows[task], answers, outputs.isfinite().all(1).tolist(), strict=True
                 ):

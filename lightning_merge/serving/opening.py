@@ -1,6 +1,7 @@
 """Opens a merged model or a single expert for inference."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ class StoredModel:
     def __init__(
         self, reference: str | Path, trust_remote_code: bool = False, router: Mapping[str, Any] | None = None
     ) -> None:
-        self.reference = reference
+        self.reference, self._trusted = reference, trust_remote_code
         folder = find_merged(reference)
         self.merged = MergedFolder(folder, trust_remote_code) if folder else None
         require(
@@ -81,6 +82,14 @@ class StoredModel:
         return (
             serve_merged(self.merged, self._router) if self.merged else serve_expert(*next(iter(self._experts.items())))
         )
+
+    def opener(self) -> Callable[[], MultiTaskModel]:
+        """`open`, in a form that can be sent to another process."""
+        return partial(_open, self.merged.path if self.merged else self.reference, self._trusted, self._router)
+
+
+def _open(*arguments: Any) -> MultiTaskModel:
+    return StoredModel(*arguments).open()
 
 
 def unlabelled_rows(name: str, expert: Checkpoint, file: str | None, root: Path | None) -> Rows:

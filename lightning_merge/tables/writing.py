@@ -7,8 +7,11 @@ from itertools import groupby, repeat
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from lightning_merge.storage import staged_file
 from lightning_merge.tables.labels import is_number
+from lightning_merge.tables.numbers import joined, joined_array
 from lightning_merge.tables.table import Table
 
 _NEEDS_QUOTES = re.compile(r'[,"\r\n]')
@@ -27,13 +30,14 @@ def as_text(cell: object) -> str:
     return f"'{text}" if risky and not is_number(text) else text
 
 
-def _line(cells: Iterable[object]) -> str:
-    """What the csv module writes, but with each run of numbers formatted at once: a molecule can have hundreds."""
+def csv_line(cells: Iterable[Any]) -> str:
+    """What the csv module writes, but with each run of numbers formatted at once. A float32 array stands for such a run."""
     fields = []
     for kind, run in groupby(cells, type):
         if kind is float:
-            numbers = tuple(run)
-            fields.append((",%.7g" * len(numbers))[1:] % numbers)
+            fields.append(joined(list(run)))
+        elif kind is np.ndarray:
+            fields += map(joined_array, run)
         else:
             texts = map(as_text, run)
             fields += ['"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text for text in texts]
@@ -41,12 +45,18 @@ def _line(cells: Iterable[object]) -> str:
 
 
 @contextmanager
-def csv_writer(path: Path) -> Iterator[Callable[[Iterable[object]], object]]:
+def line_writer(path: Path) -> Iterator[Callable[[str], object]]:
     with (
         staged_file(path) as staged,
         staged.open("w", encoding="utf-8", newline="", errors="backslashreplace") as handle,
     ):
-        yield lambda cells: handle.write(_line(cells))
+        yield handle.write
+
+
+@contextmanager
+def csv_writer(path: Path) -> Iterator[Callable[[Iterable[object]], object]]:
+    with line_writer(path) as write:
+        yield lambda cells: write(csv_line(cells))
 
 
 @contextmanager
@@ -68,7 +78,8 @@ def sdf_writer(path: Path, source: Table, smiles_column: int) -> Iterator[Callab
             # A blank line or $$$$ would end the property or the record.
             texts = [
                 " ".join(_plain(cell).encode(errors="backslashreplace").decode().split()).replace("$$$$", "$ $ $ $")
-                for cell in cells
+                for run in cells
+                for cell in (run.tolist() if isinstance(run, np.ndarray) else [run])
             ]
             if not header:
                 return header.extend(texts)

@@ -25,6 +25,8 @@ KINDS: dict[str, type["Task"]] = {}  # by objective
 
 _NOTABLE_DIFFERENCE = 0.5  # between two models' numbers, in standard deviations of the expert's
 
+_MANY_LABELS = 100
+
 
 class Score(NamedTuple):
     value: float  # NaN if no label can be scored
@@ -220,6 +222,12 @@ class Task(Kind):
         if isinstance(answer, list):
             return [json.dumps(answer, ensure_ascii=False)]
         return list(answer.values()) if isinstance(answer, dict) else [answer]
+
+    def cells(self, outputs: Tensor, inputs: Sequence[Inputs], probabilities: bool = False) -> list[list[Any]]:
+        """Each row's `answer_cells`. Hundreds of numbers stay in one array, which is far quicker to write."""
+        if self.outputs >= _MANY_LABELS and type(self).answers is Task.answers:
+            return [[row] for row in self.values(outputs).numpy()]
+        return [self.answer_cells(each, probabilities) for each in self.answers(outputs, inputs, probabilities)]
 
     def describe_targets(self, targets: Tensor, inputs: Inputs) -> Any:
         """One row's labels, in the form of an answer."""

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lightning_merge import InputWarning, UserError, evaluate, export, finetune, gmerge, load, merge, predict
 from lightning_merge.methods import METHODS
+from lightning_merge.tables.table import Table
 from tests import tiny
 from tests.methods.helpers import DATA_FREE, inputs_for
 from tests.molecules.fixtures import ADAPTERS, AWKWARD, SMILES, carbon_share
@@ -201,6 +202,33 @@ def test_predict_scores_one_task_or_all(gmerged):
     assert [row["chloro:has_cl"] for row in everything] == [row["has_cl"] for row in one]
     assert (one[0]["name"], one[1]["has_cl"], one[1]["error"]) == ("'=first", "", "RDKit rejects the SMILES")
     assert all(0 <= float(row["has_cl"]) <= 1 for row in one[2:])
+
+
+@pytest.mark.filterwarnings("ignore:.*have no prediction")
+@pytest.mark.parametrize("ending", ["csv", "sdf"])
+def test_worker_processes_and_arrays_of_labels_write_the_same_file(gmerged, ending, monkeypatch):
+    Path("in.smi").write_text("\n".join([*SMILES[:30], "C(C", *AWKWARD]))
+    monkeypatch.setattr("lightning_merge.evaluation.prediction._CHUNK_ROWS", 4)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    plain = predict(gmerged, "in.smi", f"plain.{ending}", device="cpu").read_text()
+    if ending == "csv":
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+        with monkeypatch.context() as patched:
+            patched.delattr("lightning_merge.serving.model.MultiTaskModel.answer")  # so only a worker can answer
+            with pytest.warns(InputWarning, match="1 of 39 rows"):
+                assert predict(gmerged, "in.smi", "shared.csv", device="cpu").read_text() == plain
+        monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr("lightning_merge.tasks.task._MANY_LABELS", 2)
+    assert predict(gmerged, "in.smi", f"arrays.{ending}", device="cpu").read_text() == plain
+
+
+def test_the_tasks_share_one_reading_of_the_table(gmerged, monkeypatch):
+    Path("in.csv").write_text("id,Structure\n1,ClCCN\n")
+    opened, table = [], Table.__init__
+    monkeypatch.setattr(Table, "__init__", lambda *given, **more: opened.append(table(*given, **more)))
+    [row] = tiny.read_csv(predict(gmerged, "in.csv", "out.csv", inputs=["structure"]))
+    assert float(row["nitro:has_n"]) == pytest.approx(load(gmerged).predict("nitro", ["ClCCN"])[0]["has_n"], abs=1e-5)
+    assert len(opened) <= 2  # not once or twice for each of the three tasks
 
 
 @pytest.mark.gpu
