@@ -257,7 +257,7 @@ class MultiTaskModel(nn.Module, ABC):
             for task, outputs in run({task: batches[id(examples[task])] for task in rows}).items():
                 outputs, own = outputs.float().cpu(), [inputs[task][index] for index in rows[task]]
                 definition = self.definitions[task]
-                answers = (definition.cells if as_cells else definition.answers)(
+                answers: list[Any] = (definition.cells if as_cells else definition.answers)(
                     outputs.nan_to_num(), own, probabilities
                 )
                 if domain:

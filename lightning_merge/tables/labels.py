@@ -12,7 +12,7 @@ from lightning_merge.tables.table import Table
 Cells = Sequence[tuple[int, str]]  # (line, text)
 
 _NUMBER = re.compile(r"[+-]?(\d++([.,]\d*+)?|[.,]\d++)([eE][+-]?\d++)?")
-_WHOLE_NUMBER = re.compile(r"\+?(-?\d++)([.,]0*+)?")
+_WHOLE_NUMBER = re.compile(r"\+?(-?\d++)([.,]0*+)?([eE][+-]?0++)?")  # NumPy saves 1 as 1.000e+00
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W_])[\s_-]++(?=[^\W\d_])|(?<=[^\W\d_])[\s_-]++(?=\d)")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
 _NOT_MEASURED = {"", "na", "n/a", "#n/a", "nan", "null", "none"}

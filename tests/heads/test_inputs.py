@@ -1,6 +1,7 @@
 """Workbooks, and tables in memory, give what the same rows in a plain file give."""
 
 import datetime
+import json
 from pathlib import Path
 
 import datasets
@@ -11,6 +12,8 @@ import pytest
 from lightning_merge import UserError, evaluate, finetune, load, predict
 from lightning_merge.tables.lists import parse_nested
 from lightning_merge.tables.table import Table
+from lightning_merge.tasks.kinds.span import Span
+from lightning_merge.tasks.text.modality import TEXT
 from tests import tiny
 from tests.heads.conftest import TAGS
 
@@ -68,6 +71,15 @@ def test_workbooks_that_cannot_be_read_say_why():
 )
 def test_lists_as_people_save_them(cell, expected):
     assert parse_nested(cell) == expected
+
+
+@pytest.mark.parametrize(("said", "start"), [(8, 8), ("8", 8), (8.0, 8), (None, 0)])
+def test_an_answers_start_as_people_save_it(said, start):
+    row = {"question": "who", "context": "cat and cat", "answers": {"text": "cat", "answer_start": said}}
+    Path("t.jsonl").write_text(json.dumps(row))
+    table, task = Table("t.jsonl", list(row)), Span("qa", TEXT, ("question", "context"), ("answers",))
+    [(line, (*inputs, cell), *_)] = table
+    assert task.parse_targets(table, [inputs], [[(line, cell)]]).tolist() == [[start, start + 3]]
 
 
 @pytest.mark.filterwarnings("ignore:.*too near zero")

@@ -190,6 +190,11 @@ def test_classes_that_differ_stay_apart(classes):
     assert read(tiny.write_csv("t.csv", ["text", "my label"], rows), "classes") == rows
 
 
+def test_whole_numbers_as_numpy_saves_them():
+    assert [class_key(f"{number:.18e}") for number in (1, 0, -1, 2)] == ["1", "0", "-1", "2"]
+    assert class_key("1e+01") != "1"
+
+
 def test_numbered_classes_in_json_stay_as_typed():
     file = typed('{"text": "a", "my label": 1.1}\n{"text": "b", "my label": 1.10}\n', "t.jsonl")
     assert read(file, "classes") == [("a", "1.1"), ("b", "1.10")]

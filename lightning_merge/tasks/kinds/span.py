@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from lightning_merge.errors import require
 from lightning_merge.tables.columns import Inputs
-from lightning_merge.tables.labels import Cells, bad_cell
+from lightning_merge.tables.labels import Cells, bad_cell, is_number, number_in
 from lightning_merge.tables.lists import parse_nested
 from lightning_merge.tables.table import Table
 from lightning_merge.tasks.examples import PADDING
@@ -146,7 +146,7 @@ class Span(Task):
         return same_answers(*((each.argmax(0) for each in side) for side in (ours, experts)))
 
 
-def _listed(cell: str) -> list[tuple[str, int]]:
+def _listed(cell: str) -> list[tuple[str, object]]:
     """Each answer's text, and where it is said to start."""
     value = parse_nested(cell)
     if isinstance(value, dict) and isinstance(value["text"], list):
@@ -158,8 +158,9 @@ def _listed(cell: str) -> list[tuple[str, int]]:
     ]
 
 
-def _locate(text: str, near: int, passage: str) -> tuple[int, int]:
+def _locate(text: str, said: object, passage: str) -> tuple[int, int]:
     """Offsets often drift by a few characters, as files change their line ends."""
+    near = number_in(str(said)) if is_number(str(said)) else 0
     places = (match.start() for match in re.finditer(f"(?={re.escape(text.strip())})", passage))
     start = min(places, key=lambda place: abs(place - near))
     return start, start + len(text.strip())
