@@ -4,12 +4,14 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from lightning_merge import defaults
-from lightning_merge.alignment.memory import must_be_lean
+from lightning_merge.alignment.language import RANK
+from lightning_merge.alignment.memory import must_be_lean, tokens_that_fit
 from lightning_merge.alignment.probes import LONGEST_PROBE
 from lightning_merge.checkpoints.checkpoint import files_of
+from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 from lightning_merge.checkpoints.opening import Experts
 from lightning_merge.errors import require
 from lightning_merge.merging.alignability import obstacle_in_experts, obstacle_in_method
@@ -20,6 +22,7 @@ from lightning_merge.outputs import OutputFolder, exclusive, resolve_output
 from lightning_merge.ownership import OutputKind
 from lightning_merge.reporting import is_first_process, note
 from lightning_merge.serving.opening import unlabelled_rows
+from lightning_merge.serving.samples import LONGEST_SAMPLE
 from lightning_merge.tables.objects import named_files
 from lightning_merge.tasks.catalog import data_root
 
@@ -38,7 +41,11 @@ class FirstStage:
         obstacle = obstacle_in_experts(plan.layout) or obstacle_in_method(method)
         require(obstacle is None, f"--align cannot be used here. {obstacle}")
         specs = plan.layout.shared.values()
-        if not plan.layout.is_generative:
+        if plan.layout.is_generative:
+            tokens_that_fit(
+                options["max_memory"], specs, cast(TransformerCheckpoint, plan.base).config, RANK, LONGEST_SAMPLE
+            )
+        else:
             must_be_lean(options["max_memory"], specs, len(plan.experts), defaults.ALIGNING_BATCH, LONGEST_PROBE)
         given = named_files(files, list(plan.experts))
         OutputFolder(

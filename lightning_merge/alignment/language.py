@@ -3,19 +3,22 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_merge.alignment.aligner import require_alignable
+from lightning_merge.alignment.memory import tokens_that_fit
 from lightning_merge.alignment.report import write_aligned
 from lightning_merge.checkpoints.checkpoint import Checkpoint
+from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 from lightning_merge.errors import require
 from lightning_merge.outputs import OutputFolder
 from lightning_merge.reporting import progress
 from lightning_merge.serving.opening import serve_expert
-from lightning_merge.serving.samples import TokenChances, write_samples
+from lightning_merge.serving.samples import LONGEST_SAMPLE, TokenChances, write_samples
 from lightning_merge.serving.text import TextModel
 from lightning_merge.specs import Role, TensorSpec
 from lightning_merge.store.merged import MergedFolder
@@ -66,6 +69,7 @@ class CorrectionModule(EveryTaskModule):
         targets: Mapping[str, tuple[Examples, TokenChances]],
         before: Mapping[str, float],
         lr: float,
+        tokens_at_once: int | None,
         **settings: int,
     ) -> None:
         super().__init__({task: tokens for task, (tokens, _) in targets.items()}, **settings)  # type: ignore[arg-type]
@@ -82,7 +86,7 @@ class CorrectionModule(EveryTaskModule):
         self.weights = {task: (value + 0.01) ** -0.5 for task, value in before.items()}
         layers = model.layers_of(self.names)
         self._hooks = [layer.register_forward_hook(corrections[name].hook) for name, layer in layers]
-        self.automatic_optimization = False
+        self.tokens_at_once, self.automatic_optimization = tokens_at_once, False
 
     def rows_of(self, task: str) -> int:
         """Every task gets about as many tokens."""
@@ -91,10 +95,19 @@ class CorrectionModule(EveryTaskModule):
     def on_train_start(self) -> None:
         self.model.to(self.device)
 
+    def _divergences(self, task: str, batch: Batch) -> Tensor:
+        """A batch that does not fit goes in pieces, whose activations are computed again in the backward pass."""
+        rows, of = batch.indices, partial(self.chances[task].divergences, self.model[task])
+        size = max(1, self.tokens_at_once // batch.inputs["input_ids"].shape[1]) if self.tokens_at_once else len(rows)
+        if size >= len(rows):
+            return of(batch.inputs, rows)
+        pieces = (rows[start : start + size] for start in range(0, len(rows), size))
+        return torch.cat([checkpoint(of, self.examples[task].batch(own), own, use_reentrant=False) for own in pieces])
+
     def training_step(self, batch: Mapping[str, Batch], batch_idx: int) -> None:
         optimizer: Any = self.optimizers()
         for task, own in batch.items():  # one task's activations at a time
-            divergence = self.chances[task].divergences(self.model[task], own.inputs, own.indices).mean()
+            divergence = self._divergences(task, own).mean()
             # A layer that no token reached, as in a mixture of experts, still owes DDP a gradient.
             self.manual_backward(
                 self.weights[task] * divergence + 0 * sum(each.flatten()[0] for each in self.parameters())
@@ -129,12 +142,16 @@ class LanguageAligner:
         experts: Mapping[str, Checkpoint],
         texts: Mapping[str, Rows],
         examples: int,
+        max_memory: int | str | None,
         trainer: Mapping[str, Any] | None,
         **settings: Any,
     ) -> None:
         """`settings` are steps, lr, batch_size and seed. No more inputs are made than training will read."""
         asked, seed = {"steps": settings["steps"]}, settings["seed"]
         settings["steps"] = STEPS if settings["steps"] is None else settings["steps"]
+        specs, longest = self.merged.backbone.specs, _LONGEST_TEXT if texts else LONGEST_SAMPLE
+        config = cast(TransformerCheckpoint, self.merged.backbone).config
+        tokens_at_once = tokens_that_fit(max_memory, specs.values(), config, RANK, longest)
         run = TrainingRun(folder, trainer, max_epochs=min(1, settings["steps"]))
         device = run.trainer.strategy.root_device
         rows = max(1, settings["steps"]) * settings["batch_size"] * run.trainer.world_size
@@ -155,11 +172,10 @@ class LanguageAligner:
         before = divergences()
         for task, (tokens, _) in targets.items():
             tokens.errors |= dict.fromkeys(held_out[task], "held out")
-        specs = self.merged.backbone.specs
         linear = [
             specs[name] for name in model.backbone if specs[name].role is Role.LINEAR and not specs[name].per_token
         ]
-        module = CorrectionModule(model, linear, targets, before, **settings)
+        module = CorrectionModule(model, linear, targets, before, tokens_at_once=tokens_at_once, **settings)
         facts = {
             **settings,
             "examples": examples,

@@ -54,7 +54,7 @@ def align(
             and 3 on random ones.
         own_biases: Train each task's own copy of the linear layers' biases too. That keeps more of tasks that conflict,
             but each task then needs its own pass of the backbone.
-        max_memory: A budget for each rank, such as 8GB. If Adam's state does not fit, a leaner optimizer is used.
+        max_memory: A budget for each rank, such as 8GB. If training does not fit, it runs in a leaner, slower way.
         base: Where the base is now, if it has moved since the merge.
         experts: NAME=PATH says where an expert is now, if it has moved since the merge.
         seed: Seeds the probes and their order.
@@ -96,7 +96,7 @@ def align(
             writer is ridge is None and logit_weight == 1 and not own_biases,
             "--writer, --ridge, --logit_weight and --own_biases are not for language models.",
         )
-        aligner.run(folder, opened, rows, examples, trainer, **settings)
+        aligner.run(folder, opened, rows, examples, max_memory, trainer, **settings)
     else:
         aligner.run(
             folder,

@@ -18,6 +18,8 @@ _LIKELIEST = 64  # tokens whose probabilities are kept. The rest count as one
 _TEXT_TOKENS, _QUESTION_TOKENS, _ANSWER_TOKENS = 48, 24, 56
 _WARM_UP_TOKENS = 6
 _AT_ONCE = 64
+LONGEST_SAMPLE = 128  # with a usual chat template
+TOKENS_CACHED = _AT_ONCE * LONGEST_SAMPLE
 _PLACEHOLDER = "\ue000"
 
 

@@ -123,6 +123,24 @@ def test_alignment_without_data_recovers_the_experts_gains_and_the_end_of_the_tu
         load("aligned").predict("chat", ["good"])
 
 
+def test_a_memory_budget_splits_the_batches_and_changes_no_weight(decoders, monkeypatch):
+    with pytest.raises(UserError, match=r"aligning this model needs \d+ MB"):
+        merge(**decoders, out="none", align=True, max_memory="701MB")
+    merge(**decoders, out="merged", method="average")
+    align("merged", "whole", steps=3, examples=48)
+    sizes, divergences = [], TokenChances.divergences
+
+    def counted(chances, network, batch, rows):
+        sizes.extend([batch["input_ids"].numel()] * torch.is_grad_enabled())
+        return divergences(chances, network, batch, rows)
+
+    monkeypatch.setattr(TokenChances, "divergences", counted)
+    monkeypatch.setattr("lightning_merge.alignment.language.tokens_that_fit", lambda *_: 90)
+    align("merged", "split", steps=3, examples=48, max_memory="1GB")
+    assert 0 < max(sizes) <= 90
+    torch.testing.assert_close(tiny.weights("split"), tiny.weights("whole"), atol=1e-5, rtol=0)
+
+
 def test_a_lora_expert_opens_in_peft_and_merges_with_align(decoders):
     train = str(Path(decoders["base"]).with_name("prose.jsonl"))
     finetune("light", decoders["base"], "light", train=train, lora_rank=2, **QUICK)
