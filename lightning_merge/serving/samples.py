@@ -14,7 +14,7 @@ from lightning_merge.tasks.examples import Examples
 from lightning_merge.tasks.text.dialogue import TOKENS_AT_ONCE, Encoded, ScoredTokens, chat_ids, predicted
 from lightning_merge.tasks.text.tokens import length_limit, network_inputs
 
-_LIKELIEST = 64  # tokens whose probabilities are kept. The rest count as one
+_LIKELIEST, _DRAWN = 64, 192  # tokens whose probabilities are kept: the likeliest, and a draw from the rest
 _TEXT_TOKENS, _QUESTION_TOKENS, _ANSWER_TOKENS = 48, 24, 56
 _WARM_UP_TOKENS = 6
 _AT_ONCE = 64
@@ -106,8 +106,19 @@ def _scored_logits(network: Any, batch: Mapping[str, Tensor]) -> Tensor:
     return logits[:, :-1][predicted(batch).to(logits.device)].float()
 
 
+def _kept(logs: Tensor) -> Tensor:
+    """Each row's likeliest tokens, and then others at even steps of their cumulative probability."""
+    likeliest = logs.topk(min(_LIKELIEST, logs.shape[1] - 1)).indices
+    cumulative = logs.exp().scatter_(1, likeliest, 0).cumsum_(1)
+    steps = (torch.arange(_DRAWN, device=logs.device) + 0.5) / _DRAWN
+    return torch.cat([likeliest, torch.searchsorted(cumulative, cumulative[:, -1:] * steps)], dim=1)
+
+
 class TokenChances(NamedTuple):
-    """An expert's likeliest next tokens at each scored position of each input, and their log-probabilities."""
+    """Some of an expert's next tokens at each scored position of each input, and their log-probabilities.
+
+    Counting all unlikely tokens as one would let another expert's favourites pass for them.
+    """
 
     ids: dict[int, Tensor]
     logs: dict[int, Tensor]
@@ -119,9 +130,9 @@ class TokenChances(NamedTuple):
         for rows in progress("Running the expert", tokens.inference_batches(INFERENCE_BATCH), leave=False):
             batch = tokens.batch(rows)
             logs = _scored_logits(network, batch).log_softmax(1)
-            top, counts = logs.topk(min(_LIKELIEST, logs.shape[1] - 1)), predicted(batch).sum(1).tolist()
-            found.ids.update(zip(rows, top.indices.cpu().split(counts), strict=True))
-            found.logs.update(zip(rows, top.values.cpu().split(counts), strict=True))
+            ids, counts = _kept(logs), predicted(batch).sum(1).tolist()
+            found.ids.update(zip(rows, ids.cpu().split(counts), strict=True))
+            found.logs.update(zip(rows, logs.gather(1, ids).cpu().split(counts), strict=True))
         return found
 
     def divergences(self, network: Any, batch: Mapping[str, Tensor], rows: Sequence[int]) -> Tensor:
@@ -129,8 +140,9 @@ class TokenChances(NamedTuple):
         logits = _scored_logits(network, batch)
         ids, theirs = (torch.cat([each[row] for row in rows]).to(logits.device) for each in self)
         ours = logits.gather(1, ids) - logits.logsumexp(1, keepdim=True)
-        their_rest, our_rest = ((1 - each.exp().sum(1)).clamp(min=1e-6) for each in (theirs, ours))
-        return (theirs.exp() * (theirs - ours)).sum(1) + their_rest * (their_rest / our_rest).log()
+        gaps, chances = theirs - ours, theirs[:, :-_DRAWN].exp()
+        rest = (1 - chances.sum(1)).clamp(min=0)
+        return (chances * gaps[:, :-_DRAWN]).sum(1) + rest * gaps[:, -_DRAWN:].mean(1)
 
     @torch.no_grad()
     def divergence(self, network: Any, tokens: Examples, rows: Sequence[int]) -> float:

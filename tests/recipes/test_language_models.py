@@ -1,6 +1,7 @@
 import math
 import random
 from pathlib import Path
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ import transformers
 
 from lightning_merge import UserError, align, evaluate, export, finetune, load, merge
 from lightning_merge.serving.samples import TokenChances, write_samples
+from lightning_merge.tasks.text.dialogue import ScoredTokens
 from tests import tiny
 from tests.heads.conftest import texts, write_jsonl
 from tests.recipes.models import TEMPLATE
@@ -102,6 +104,20 @@ def test_the_divergence_is_the_kl_of_the_two_distributions(decoders):
     assert TokenChances.of(expert["chat"], samples).divergence(base, samples, range(6)) == pytest.approx(
         torch.cat(parts).mean().item(), rel=1e-3
     )
+
+
+def test_the_divergence_tells_unlikely_tokens_apart():
+    """Each network spreads over its own half of a large vocabulary, beyond any short list of likeliest tokens."""
+
+    def network(logits):
+        return Mock(device="cpu", return_value=Mock(logits=logits.expand(1, 2, -1)))
+
+    generator = torch.Generator().manual_seed(0)
+    theirs, ours = (torch.randn(5000, generator=generator) + side * torch.arange(5000).lt(2500) for side in (3, -3))
+    tokens = ScoredTokens([([1, 2], [False, True])])
+    expected = (theirs.softmax(0) * (theirs.log_softmax(0) - ours.log_softmax(0))).sum().item()
+    found = TokenChances.of(network(theirs), tokens).divergence(network(ours), tokens, [0])
+    assert found == pytest.approx(expected, rel=0.05)
 
 
 def test_alignment_without_data_recovers_the_experts_gains_and_the_end_of_the_turn(decoders):
