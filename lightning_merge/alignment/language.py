@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_merge.alignment.aligner import require_alignable
 from lightning_merge.alignment.memory import tokens_that_fit
 from lightning_merge.alignment.report import write_aligned
+from lightning_merge.alignment.shifting import shift_from_nearest
 from lightning_merge.checkpoints.checkpoint import Checkpoint
 from lightning_merge.checkpoints.hf.transformer import TransformerCheckpoint
 from lightning_merge.errors import require
@@ -33,7 +34,8 @@ RANK, STEPS = 16, 24
 _HELD_OUT = 16
 _ROW_TOKENS = 48  # --batch_size counts inputs of this length
 _LONGEST_TEXT = 256  # in tokens
-_RATE = 100  # times --lr, which is set for whole weights: a correction is in units of its weight's size
+# Times --lr, which is set for whole weights. `down` starts at random, and must move far to find the inputs that matter.
+_RATES = {"up": 40, "down": 1600}
 
 
 class Correction(nn.Module):
@@ -114,12 +116,16 @@ class CorrectionModule(EveryTaskModule):
             )
             self.log(f"distil/{task}", divergence, batch_size=self.batch_size)
         for group in optimizer.param_groups:
-            group["lr"] = _RATE * self.lr * min((batch_idx + 1) / 2, 1 - batch_idx / self.steps)
+            group["lr"] = group["rate"] * self.lr * min((batch_idx + 1) / 2, 1 - batch_idx / self.steps)
         optimizer.step()
         optimizer.zero_grad()
 
     def configure_optimizers(self) -> Any:
-        return torch.optim.Adam(self.parameters(), betas=(0.8, 0.99))
+        groups = [
+            {"params": [getattr(each, factor) for each in self.corrections], "rate": rate}
+            for factor, rate in _RATES.items()
+        ]
+        return torch.optim.Adam(groups, betas=(0.8, 0.99))
 
     def fold(self) -> dict[str, Tensor]:
         """Returns the changed weights."""
@@ -163,23 +169,29 @@ class LanguageAligner:
         model = _for(device, TextModel.of_merged(self.merged).eval())
         held_out = {task: tokens.usable()[::5][:_HELD_OUT] for task, (tokens, _) in targets.items()}
 
-        def divergences() -> dict[str, float]:
+        def divergences(rows: Mapping[str, Sequence[int]] = held_out) -> dict[str, float]:
             return {
-                task: chances.divergence(model[task], tokens, held_out[task])
-                for task, (tokens, chances) in targets.items()
+                task: chances.divergence(model[task], tokens, rows[task]) for task, (tokens, chances) in targets.items()
             }
 
         before = divergences()
         for task, (tokens, _) in targets.items():
             tokens.errors |= dict.fromkeys(held_out[task], "held out")
-        linear = [
-            specs[name] for name in model.backbone if specs[name].role is Role.LINEAR and not specs[name].per_token
-        ]
-        module = CorrectionModule(model, linear, targets, before, tokens_at_once=tokens_at_once, **settings)
+        linear = {
+            name: weight
+            for name, weight in model.backbone.items()
+            if specs[name].role is Role.LINEAR and not specs[name].per_token
+        }
+        trial = {task: tokens.usable()[:_HELD_OUT] for task, (tokens, _) in targets.items()}
+        shift = shift_from_nearest(linear, self.merged.backbone, experts, partial(divergences, trial))
+        module = CorrectionModule(
+            model, [specs[name] for name in linear], targets, before, tokens_at_once=tokens_at_once, **settings
+        )
         facts = {
             **settings,
             "examples": examples,
             "rank": RANK,
+            "shift": shift,
             "inputs": {task: "texts" if task in texts else "samples" for task in experts},
         }
 

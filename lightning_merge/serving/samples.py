@@ -15,8 +15,8 @@ from lightning_merge.tasks.text.dialogue import TOKENS_AT_ONCE, Encoded, ScoredT
 from lightning_merge.tasks.text.tokens import length_limit, network_inputs
 
 _LIKELIEST, _DRAWN = 64, 192  # tokens whose probabilities are kept: the likeliest, and a draw from the rest
-_TEXT_TOKENS, _QUESTION_TOKENS, _ANSWER_TOKENS = 48, 24, 56
-_WARM_UP_TOKENS = 6
+_TEXT_TOKENS, _QUESTION_TOKENS, _ANSWER_TOKENS = 24, 24, 56
+_PILOT_TEXTS, _PILOT_TOKENS, _WARM_UP_TOKENS = 32, 48, 8
 _AT_ONCE = 64
 LONGEST_SAMPLE = 128  # with a usual chat template
 TOKENS_CACHED = _AT_ONCE * LONGEST_SAMPLE
@@ -36,7 +36,7 @@ def write_samples(network: Any, tokenizer: Any, count: int, seed: int, enough_to
             rows += (
                 _conversations(network, tokenizer, size)
                 if tokenizer.chat_template
-                else _texts(network, tokenizer, size)
+                else _texts(network, tokenizer, size, [ids for ids, _ in rows])
             )
     return ScoredTokens(rows)
 
@@ -79,14 +79,25 @@ def _joined(prompt: list[int], written: list[int]) -> Encoded:
     return prompt + written, [False] * len(prompt) + [True] * len(written)
 
 
-def _texts(network: Any, tokenizer: Any, count: int) -> list[Encoded]:
-    """If the tokenizer puts no token before a text, fine-tuning saw none. Then a text starts with one that the model wrote."""
+def _texts(network: Any, tokenizer: Any, count: int, earlier: list[list[int]]) -> list[Encoded]:
+    """If the tokenizer puts no token before a text, fine-tuning saw none. Then a text starts with a word that the model wrote."""
     starts = (tokenizer.bos_token_id, network.config.get_text_config().bos_token_id, *_ends(network, tokenizer), 0)
     start = next(each for each in starts if each is not None)
     prompts = [[start]] * count
     if tokenizer("a")["input_ids"][0] != start:
-        prompts = [own[-2:-1] or [start] for own in _continue(network, tokenizer, prompts, _WARM_UP_TOKENS)]
+        prompts = _openings(
+            tokenizer, earlier or _continue(network, tokenizer, [[start]] * _PILOT_TEXTS, _PILOT_TOKENS), count
+        )
     return list(map(_joined, prompts, _continue(network, tokenizer, prompts, _TEXT_TOKENS)))
+
+
+def _openings(tokenizer: Any, texts: list[list[int]], count: int) -> list[list[int]]:
+    """Tokens from late in `texts`, where the model has found its subject, spelt as at the start of a text."""
+    late = [token for ids in texts for token in ids[_WARM_UP_TOKENS:-1]] or [ids[0] for ids in texts]
+    return [
+        tokenizer(tokenizer.decode([late[place]]).strip(), add_special_tokens=False)["input_ids"][:1] or [late[place]]
+        for place in torch.randint(len(late), (count,)).tolist()
+    ]
 
 
 def _conversations(network: Any, tokenizer: Any, count: int) -> list[Encoded]:

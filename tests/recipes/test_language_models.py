@@ -1,10 +1,12 @@
 import math
 import random
+from collections import Counter
 from pathlib import Path
 from unittest.mock import Mock
 
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -104,6 +106,15 @@ def test_the_divergence_is_the_kl_of_the_two_distributions(decoders):
     assert TokenChances.of(expert["chat"], samples).divergence(base, samples, range(6)) == pytest.approx(
         torch.cat(parts).mean().item(), rel=1e-3
     )
+
+
+def test_without_a_start_token_samples_open_with_the_experts_own_words(decoders):
+    expert = load(decoders["experts"]["prose"])
+    tokenizer = expert.tokenizer("prose")
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.Sequence([])
+    samples = write_samples(expert["prose"], tokenizer, 70, 0)
+    openings = Counter(tokenizer.decode(ids[:1]) for ids in samples.fields["input_ids"])
+    assert {word for word, _ in openings.most_common(4)} == {"good", "bad", "film", "is"}
 
 
 def test_the_divergence_tells_unlikely_tokens_apart():
