@@ -53,12 +53,11 @@ def tokens_that_fit(
     config = config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
     keys = config.hidden_size * (getattr(config, "num_key_value_heads", None) or heads) / heads
-    # Sampling keeps every layer's keys and values, and scoring three copies of a batch's logits.
-    running = max(2 * config.num_hidden_layers * keys * TOKENS_CACHED, 3 * config.vocab_size * TOKENS_AT_ONCE)
     # A model as stored and in float32, and the corrections with their gradients, Adam's moments and a checkpoint's copies.
     fixed = 1.5 * sum(spec.size for spec in specs) + 7 * rank * widths
-    per_token = _SLACK * widths + 4 * config.vocab_size
-    _require_room(budget, PROCESS_BYTES + _MARGIN * 4 * (fixed + max(running, longest * per_token)))
+    fixed += 2 * config.num_hidden_layers * keys * TOKENS_CACHED  # sampling's keys and values: the allocator keeps them
+    scoring, per_token = 4 * config.vocab_size * TOKENS_AT_ONCE, _SLACK * widths + 4 * config.vocab_size
+    _require_room(budget, PROCESS_BYTES + _MARGIN * 4 * (fixed + max(scoring, longest * per_token)))
     return int(((budget - PROCESS_BYTES) / (_MARGIN * 4) - fixed) / per_token)
 
 
